@@ -1,0 +1,1 @@
+//! The kvmesh client, with async and blocking APIs.

@@ -1,0 +1,1 @@
+//! The Raft-replicated catalog of kvmesh.

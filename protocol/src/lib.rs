@@ -1,0 +1,1 @@
+//! What kvmesh masters, stores and clients say to each other.

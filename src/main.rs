@@ -1,0 +1,3 @@
+//! The `kvmesh` command.
+
+fn main() {}

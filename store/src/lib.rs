@@ -1,0 +1,1 @@
+//! The kvmesh node that lends memory and disk.

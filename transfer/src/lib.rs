@@ -1,0 +1,1 @@
+//! Memory regions and the transports that move bytes between them.

@@ -1,0 +1,1 @@
+//! Framing, codec, handshake and addresses of kvmesh.
