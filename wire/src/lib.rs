@@ -1,1 +1,15 @@
-//! Framing, codec, handshake and addresses of kvmesh.
+//! What every kvmesh connection has in common: addresses, identities, the handshake, frames and
+//! the codec.
+
+mod address;
+pub mod codec;
+pub mod frame;
+pub mod handshake;
+mod identity;
+mod size;
+mod trust;
+
+pub use address::{Address, AddressError, Addresses};
+pub use identity::{ClusterId, Epoch, Incarnation, RegionId, SHARD};
+pub use size::{Size, SizeError};
+pub use trust::{ExposedWithoutToken, Token, Trust};
