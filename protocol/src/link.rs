@@ -1,0 +1,1 @@
+//! The caller's end of the connection to the masters.

@@ -1,0 +1,141 @@
+//! The frames between a caller and a master.
+
+use std::sync::Arc;
+
+use kvmesh_wire::{ClusterId, Epoch};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, List,
+    Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus, ObjectInfo,
+    Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange, StoreId,
+};
+
+/// What a client or store asks. Any request may be sent twice, to the same master or another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Who leads? Every master answers at once, with [`Response::View`].
+    View,
+    /// Answered by [`Response::Epoch`]. An epoch that nobody keeps ends by itself.
+    OpenEpoch,
+    /// Answered by [`Response::Done`].
+    KeepEpoch(KeepEpoch),
+    /// Ends an epoch. What it reserves at or above `settled_below` is quarantined. Answered by
+    /// [`Response::Done`], also when it had ended.
+    EndEpoch(KeepEpoch),
+    /// Answered by [`Response::Reserved`].
+    Reserve(Reserve),
+    /// Answered by [`Response::Flags`].
+    Commit(Commit),
+    /// Answered by [`Response::Edited`].
+    Edit(EditKeys),
+    /// Answered by [`Response::Located`].
+    Locate(Locate),
+    /// Answered by [`Response::Flags`].
+    Confirm(Confirm),
+    /// Answered by [`Response::Done`].
+    Rehold(Rehold),
+    /// Ends holds. Answered by [`Response::Done`].
+    Release(Vec<HoldId>),
+    /// Answered by [`Response::Page`].
+    List(List),
+    /// Answered by [`Response::Stats`].
+    Stat {
+        /// The keys' namespace.
+        namespace: String,
+        /// The keys.
+        keys: Vec<String>,
+    },
+    /// The caller could not move bytes to or from this store. Answered by [`Response::Done`].
+    Unreachable(ClusterId, StoreId),
+    /// Answered by [`Response::Status`].
+    Status,
+    /// Answered by [`Response::Namespaces`].
+    Namespaces,
+    /// Answered by [`Response::Count`] for a clear, else by [`Response::Done`].
+    ChangeNamespace(String, NamespaceChange),
+    /// Answered by [`Response::Done`].
+    ChangeStore(StoreChange),
+    /// Answered by [`Response::Done`].
+    ChangeMember(MemberChange),
+    /// Answered by [`Response::Joined`].
+    Join(Join),
+    /// Answered by [`Response::Orders`].
+    Poll(Poll),
+    /// Answered by [`Response::Flags`].
+    CheckDisk(CheckDisk),
+    /// The store is stopping: its segments are retired, and its disks awaited. Answered by
+    /// [`Response::Done`], also when it had left.
+    Leave(Joined),
+}
+
+/// What one master knows of its group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    /// The master that answers.
+    pub id: MasterId,
+    /// Its cluster, once the log has one.
+    pub cluster: Option<ClusterId>,
+    /// Its Raft term.
+    pub term: u64,
+    /// Whether it leads and is ready for requests.
+    pub serving: bool,
+    /// Whom it takes for the leader.
+    pub leader: Option<MasterId>,
+    /// The group, learners included.
+    pub members: Vec<Member>,
+}
+
+/// What a master answers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Response {
+    /// The answer to [`Request::View`]. To any other request it means that this master does not
+    /// serve, or stopped serving before the outcome was known: ask the leader.
+    View(View),
+    /// The request was refused as a whole.
+    Refused(Refusal),
+    /// It is done.
+    Done,
+    /// A new epoch.
+    Epoch(Epoch),
+    /// Space for a put.
+    Reserved(Reserved),
+    /// One flag for each item of the request.
+    Flags(Vec<bool>),
+    /// One outcome for each key.
+    Edited(Vec<Edited>),
+    /// Where keys are.
+    Located(Located),
+    /// Part of a listing.
+    Page(Page),
+    /// One description for each key.
+    Stats(Vec<Result<ObjectInfo, Absence>>),
+    /// The cluster's state.
+    Status(Box<Status>),
+    /// The namespaces that have objects or a quota, by name.
+    Namespaces(Vec<NamespaceStatus>),
+    /// How many objects were affected.
+    Count(u64),
+    /// A store's membership.
+    Joined(Joined),
+    /// Work for a store.
+    Orders(Vec<Order>),
+}
+
+/// A frame to a master.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    /// Chosen by the caller, to match the reply.
+    pub id: u64,
+    /// The request.
+    pub request: Arc<Request>,
+}
+
+/// A frame from a master.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reply {
+    /// The [`Call::id`] that it answers.
+    pub id: u64,
+    /// The answer.
+    pub response: Response,
+}
