@@ -1,1 +1,2 @@
 //! The Raft-replicated catalog of kvmesh.
+pub mod eviction;

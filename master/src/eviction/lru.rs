@@ -1,0 +1,17 @@
+//! Least recently used: the yardstick for other policies.
+
+use super::{Memo, Policy, Touch};
+
+/// Gives every object the same stay, so the one that was used longest ago goes first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lru;
+
+impl Policy for Lru {
+    fn follows_prompts(&self) -> bool {
+        false
+    }
+
+    fn used(&mut self, _now: u64, _run: &mut [Touch]) {}
+
+    fn inserted(&mut self, _now: u64, _parent: Option<Memo>, _run: &mut [Touch]) {}
+}

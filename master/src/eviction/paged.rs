@@ -1,0 +1,43 @@
+//! A sparse array that grows a page at a time, and whose clones share pages until written.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+/// The entries in one page.
+pub const PAGE_ENTRIES: usize = 1024;
+
+/// Entries that were never written read as the default.
+#[derive(Clone, Default)]
+pub struct Paged<T> {
+    pages: Vec<Option<Arc<[T; PAGE_ENTRIES]>>>,
+    blank: T,
+}
+
+impl<T> Paged<T> {
+    /// An index above all that were written.
+    pub fn end(&self) -> u32 {
+        (self.pages.len() * PAGE_ENTRIES) as u32
+    }
+}
+
+impl<T> Index<u32> for Paged<T> {
+    type Output = T;
+
+    fn index(&self, index: u32) -> &T {
+        match self.pages.get(index as usize / PAGE_ENTRIES) {
+            Some(Some(page)) => &page[index as usize % PAGE_ENTRIES],
+            _ => &self.blank,
+        }
+    }
+}
+
+impl<T: Copy> IndexMut<u32> for Paged<T> {
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        let number = index as usize / PAGE_ENTRIES;
+        if number >= self.pages.len() {
+            self.pages.resize(number + 1, None);
+        }
+        let page = self.pages[number].get_or_insert_with(|| Arc::new([self.blank; PAGE_ENTRIES]));
+        &mut Arc::make_mut(page)[index as usize % PAGE_ENTRIES]
+    }
+}

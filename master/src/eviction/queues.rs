@@ -1,0 +1,333 @@
+//! Replicas in the order in which they are due to leave.
+//!
+//! Each replica is a node in one *cell*: those of one namespace on one shelf. A cell has a list for
+//! each length of stay. Objects with equal stays fall due in the order of their uses, so appending
+//! keeps a list sorted, and a cell's coldest object is the head of one of its lists.
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::paged::Paged;
+use super::{NamespaceId, Scope, Shelf, Slot};
+
+/// Names a list within a cell. Those below [`COOLED`] are for lengths of stay.
+pub type List = u8;
+/// Replicas that were offered for demotion. They leave first.
+pub const COOLED: List = 126;
+/// Replicas under a soft pin. They leave last.
+pub const SOFT: List = 127;
+/// In no list, and so never a victim.
+pub const ASIDE: List = 128;
+
+/// A slot's first replica has the slot's number, and further ones have this bit set.
+pub type NodeId = u32;
+const FURTHER: NodeId = 1 << 31;
+const NIL: u32 = u32::MAX;
+
+/// How far a node that is out of order is carried in from the end of a list.
+const MAX_WALK: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Node {
+    previous: NodeId,
+    next: NodeId,
+    /// The cell in the high 24 bits, and the list in the low 8.
+    home: u32,
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        Self { previous: NIL, next: NIL, home: NIL }
+    }
+}
+
+impl Node {
+    fn cell(self) -> usize {
+        (self.home >> 8) as usize
+    }
+
+    fn list(self) -> List {
+        self.home as List
+    }
+}
+
+/// A replica after the first.
+#[derive(Clone, Copy, Default)]
+struct Further {
+    node: Node,
+    slot: Slot,
+    /// The slot's next such node, or the next free one, or 0.
+    more: NodeId,
+}
+
+struct Cell {
+    shelf: Shelf,
+    namespace: NamespaceId,
+    /// Its positions among the cells of its shelf and of its namespace.
+    positions: [usize; 2],
+    nodes: u32,
+    /// A bit for each list that is not empty.
+    occupied: u128,
+    /// Each list's head and tail.
+    ends: [(NodeId, NodeId); ASIDE as usize],
+}
+
+impl Cell {
+    fn scopes(&self) -> [Scope; 2] {
+        [Scope::Shelf(self.shelf), Scope::Namespace(self.namespace)]
+    }
+}
+
+/// The cells of one scope.
+#[derive(Default)]
+struct Cells {
+    all: Vec<usize>,
+    /// Where the next search starts.
+    turn: usize,
+    /// The position of the last search's winner.
+    winner: usize,
+}
+
+/// The cells that one search compares, beside the last winner. Up to this many namespaces on a
+/// shelf, or shelves in a namespace, the order is exact.
+const CELLS_COMPARED: usize = 8;
+
+/// All the lists.
+#[derive(Default)]
+pub struct Queues {
+    /// When each slot is due to leave.
+    pub due: Paged<u64>,
+    first: Paged<Node>,
+    /// Each slot's second node, or 0.
+    second: Paged<NodeId>,
+    further: Paged<Further>,
+    further_made: u32,
+    further_free: NodeId,
+    cells: Vec<Cell>,
+    cells_free: Vec<usize>,
+    cell_at: HashMap<(Shelf, NamespaceId), usize>,
+    scopes: HashMap<Scope, Cells>,
+}
+
+impl Queues {
+    /// The nodes of a slot.
+    pub fn nodes(&self, slot: Slot) -> SmallVec<[NodeId; 4]> {
+        let mut nodes = SmallVec::new();
+        if self.first[slot].home != NIL {
+            nodes.push(slot);
+        }
+        let mut id = self.second[slot];
+        while id != 0 {
+            nodes.push(id);
+            id = self.further[id ^ FURTHER].more;
+        }
+        nodes
+    }
+
+    pub fn node_on(&self, slot: Slot, shelf: Shelf) -> Option<NodeId> {
+        self.nodes(slot).into_iter().find(|&id| self.shelf(id) == shelf)
+    }
+
+    pub fn slot(&self, id: NodeId) -> Slot {
+        if id < FURTHER { id } else { self.further[id ^ FURTHER].slot }
+    }
+
+    pub fn shelf(&self, id: NodeId) -> Shelf {
+        self.cells[self.node(id).cell()].shelf
+    }
+
+    pub fn list(&self, id: NodeId) -> List {
+        self.node(id).list()
+    }
+
+    /// Makes a node, which is set aside.
+    pub fn add(&mut self, slot: Slot, shelf: Shelf, namespace: NamespaceId) -> NodeId {
+        let cell = self.cell_for(shelf, namespace);
+        self.cells[cell].nodes += 1;
+        let node = Node { home: (cell as u32) << 8 | u32::from(ASIDE), ..Node::default() };
+        if self.first[slot].home == NIL {
+            self.first[slot] = node;
+            return slot;
+        }
+        let mut id = self.further_free;
+        if id == 0 {
+            id = self.further_made | FURTHER;
+            self.further_made += 1;
+        }
+        self.further_free = self.further[id ^ FURTHER].more;
+        self.further[id ^ FURTHER] = Further { node, slot, more: self.second[slot] };
+        self.second[slot] = id;
+        id
+    }
+
+    pub fn remove(&mut self, id: NodeId) {
+        self.set_aside(id);
+        self.release_cell(self.node(id).cell());
+        *self.node_mut(id) = Node::default();
+        if id < FURTHER {
+            return;
+        }
+        let Further { slot, more, .. } = self.further[id ^ FURTHER];
+        let mut link = &mut self.second[slot];
+        while *link != id {
+            let before = *link ^ FURTHER;
+            link = &mut self.further[before].more;
+        }
+        *link = more;
+        self.further[id ^ FURTHER].more = std::mem::replace(&mut self.further_free, id);
+    }
+
+    /// Takes a node out of its list.
+    pub fn set_aside(&mut self, id: NodeId) {
+        let node = self.node(id);
+        if node.list() != ASIDE {
+            self.join(node.cell(), node.list(), node.previous, node.next);
+            self.node_mut(id).home = node.home & !0xff | u32::from(ASIDE);
+        }
+    }
+
+    /// Moves a node to where it belongs in `list`, or near it. Its place may be just ahead of the
+    /// slot `ahead_of`, however deep in the list that is.
+    pub fn file(&mut self, id: NodeId, list: List, ahead_of: Option<Slot>) {
+        self.set_aside(id);
+        if list == ASIDE {
+            return;
+        }
+        let cell = self.node(id).cell();
+        let home = (cell as u32) << 8 | u32::from(list);
+        let neighbour = ahead_of
+            .and_then(|slot| self.nodes(slot).into_iter().find(|&at| self.node(at).home == home));
+        let next = neighbour.unwrap_or_else(|| self.successor(cell, list, self.due_of(id)));
+        let previous = match next {
+            NIL => self.cells[cell].ends[list as usize].1,
+            next => self.node(next).previous,
+        };
+        self.node_mut(id).home = home;
+        self.join(cell, list, previous, id);
+        self.join(cell, list, id, next);
+    }
+
+    /// The node that should leave `scope` first, among the lists whose bits are set in `lists`.
+    pub fn coldest(&mut self, scope: Scope, lists: u128) -> Option<NodeId> {
+        let cells = self.scopes.get(&scope)?;
+        let count = cells.all.len();
+        let at = |position: usize| {
+            Some((self.coldest_in(cells.all[position % count], lists)?, position % count))
+        };
+        let mut best = if count > CELLS_COMPARED { at(cells.winner) } else { None };
+        let mut searched = 0;
+        // A soft pin gives way only when no cell has anything else.
+        while searched < count
+            && (searched < CELLS_COMPARED || best.is_none_or(|((soft, ..), _)| soft))
+        {
+            best = best.into_iter().chain(at(cells.turn + searched)).min();
+            searched += 1;
+        }
+        let ((.., id), winner) = best?;
+        let cells = self.scopes.get_mut(&scope)?;
+        (cells.turn, cells.winner) = ((cells.turn + searched) % count, winner);
+        Some(id)
+    }
+
+    /// A cell's first node, after what orders it: soft-pinned, not cooled, and when it is due.
+    fn coldest_in(&self, cell: usize, lists: u128) -> Option<(bool, bool, u64, NodeId)> {
+        let cell = &self.cells[cell];
+        let mut remaining = cell.occupied & lists;
+        std::iter::from_fn(|| {
+            let list = (remaining != 0).then(|| remaining.trailing_zeros() as List)?;
+            remaining &= remaining - 1;
+            let head = cell.ends[list as usize].0;
+            Some((list == SOFT, list != COOLED, self.due_of(head), head))
+        })
+        .min()
+    }
+
+    /// The node before which one that is due at `due` goes, or `NIL` for the end.
+    fn successor(&self, cell: usize, list: List, due: u64) -> NodeId {
+        let (head, tail) = self.cells[cell].ends[list as usize];
+        // Cooled replicas leave in the order in which their copies were begun.
+        if head == NIL || list == COOLED || due >= self.due_of(tail) {
+            return NIL;
+        }
+        if due <= self.due_of(head) {
+            return head;
+        }
+        let mut next = tail;
+        for _ in 0..MAX_WALK {
+            let previous = self.node(next).previous;
+            if self.due_of(previous) <= due {
+                return next;
+            }
+            next = previous;
+        }
+        if due - self.due_of(head) < self.due_of(next) - due { head } else { next }
+    }
+
+    /// Makes two nodes neighbours. `NIL` stands for an end of the list.
+    fn join(&mut self, cell: usize, list: List, previous: NodeId, next: NodeId) {
+        match previous {
+            NIL => self.cells[cell].ends[list as usize].0 = next,
+            _ => self.node_mut(previous).next = next,
+        }
+        match next {
+            NIL => self.cells[cell].ends[list as usize].1 = previous,
+            _ => self.node_mut(next).previous = previous,
+        }
+        match (previous, next) {
+            (NIL, NIL) => self.cells[cell].occupied &= !(1 << list),
+            _ => self.cells[cell].occupied |= 1 << list,
+        }
+    }
+
+    fn cell_for(&mut self, shelf: Shelf, namespace: NamespaceId) -> usize {
+        if let Some(&index) = self.cell_at.get(&(shelf, namespace)) {
+            return index;
+        }
+        let index = self.cells_free.pop().unwrap_or(self.cells.len());
+        let ends = [(NIL, NIL); ASIDE as usize];
+        let mut cell = Cell { shelf, namespace, positions: [0; 2], nodes: 0, occupied: 0, ends };
+        cell.positions = cell.scopes().map(|scope| {
+            let all = &mut self.scopes.entry(scope).or_default().all;
+            all.push(index);
+            all.len() - 1
+        });
+        match self.cells.get_mut(index) {
+            Some(free) => *free = cell,
+            None => self.cells.push(cell),
+        }
+        self.cell_at.insert((shelf, namespace), index);
+        index
+    }
+
+    fn release_cell(&mut self, index: usize) {
+        let cell = &mut self.cells[index];
+        cell.nodes -= 1;
+        if cell.nodes > 0 {
+            return;
+        }
+        self.cell_at.remove(&(cell.shelf, cell.namespace));
+        self.cells_free.push(index);
+        for (side, scope) in cell.scopes().into_iter().enumerate() {
+            let position = self.cells[index].positions[side];
+            let all = &mut self.scopes.get_mut(&scope).expect("a cell is in its scopes").all;
+            all.swap_remove(position);
+            if let Some(&moved) = all.get(position) {
+                self.cells[moved].positions[side] = position;
+            } else if all.is_empty() {
+                self.scopes.remove(&scope);
+            }
+        }
+    }
+
+    fn due_of(&self, id: NodeId) -> u64 {
+        self.due[self.slot(id)]
+    }
+
+    fn node(&self, id: NodeId) -> Node {
+        if id < FURTHER { self.first[id] } else { self.further[id ^ FURTHER].node }
+    }
+
+    fn node_mut(&mut self, id: NodeId) -> &mut Node {
+        if id < FURTHER { &mut self.first[id] } else { &mut self.further[id ^ FURTHER].node }
+    }
+}
