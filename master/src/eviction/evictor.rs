@@ -91,13 +91,14 @@ impl Evictor {
     }
 
     /// One request used these objects, in prompt order: the hits of a lookup, or the keys that a
-    /// put found already stored. Followers make the same call for the requests that reach them.
-    pub fn used(&mut self, slots: &[Slot]) {
+    /// put found already stored. `missed` counts its other keys. Followers make the same call for
+    /// the requests that reach them.
+    pub fn used(&mut self, slots: &[Slot], missed: usize) {
         let slots: Vec<Slot> = slots.iter().copied().filter(|&slot| self.knows(slot)).collect();
         let touch = |&slot: &Slot| Touch { memo: self.objects[slot].memo, stay: 0 };
         let mut touches: Vec<Touch> = slots.iter().map(touch).collect();
         self.now += slots.len() as u64;
-        self.policy.used(self.now, &mut touches);
+        self.policy.used(self.now, &mut touches, missed);
         self.schedule(None, slots.into_iter(), &touches);
     }
 

@@ -11,7 +11,7 @@ impl Policy for Lru {
         false
     }
 
-    fn used(&mut self, _now: u64, _run: &mut [Touch]) {}
+    fn used(&mut self, _now: u64, _run: &mut [Touch], _missed: usize) {}
 
     fn inserted(&mut self, _now: u64, _parent: Option<Memo>, _run: &mut [Touch]) {}
 }

@@ -38,8 +38,8 @@ pub trait Policy: Send {
     /// no object outlasts the one before it.
     fn follows_prompts(&self) -> bool;
 
-    /// One request used these stored objects, in prompt order.
-    fn used(&mut self, now: u64, run: &mut [Touch]);
+    /// One request used these stored objects, in prompt order, and asked for `missed` more.
+    fn used(&mut self, now: u64, run: &mut [Touch], missed: usize);
 
     /// One request stored these objects, each extending the one before it, and the first `parent`.
     fn inserted(&mut self, now: u64, parent: Option<Memo>, run: &mut [Touch]);

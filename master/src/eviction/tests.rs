@@ -24,7 +24,7 @@ fn drain(evictor: &mut Evictor, scope: Scope) -> Vec<Slot> {
 #[test]
 fn lru_evicts_in_order_of_last_use() {
     let mut evictor = lru_with(4);
-    evictor.used(&[1, 0, 99]);
+    evictor.used(&[1, 0, 99], 0);
     assert_eq!(drain(&mut evictor, SHELF), [2, 3, 1, 0]);
 }
 
@@ -45,7 +45,7 @@ fn cooled_objects_leave_first_unless_used_again() {
     let mut evictor = lru_with(6);
     let cooled: Vec<Slot> = std::iter::from_fn(|| evictor.cool(0, 3 * 4000)).collect();
     assert_eq!(cooled, [0, 1, 2]);
-    evictor.used(&[1]);
+    evictor.used(&[1], 0);
     assert_eq!((evictor.cool(0, 3 * 4000), evictor.cool(0, 3 * 4000)), (Some(3), None));
     assert_eq!(drain(&mut evictor, SHELF), [0, 2, 3, 4, 5, 1]);
 }
@@ -66,7 +66,7 @@ fn siblings_are_the_rest_of_the_group_that_may_leave() {
 fn order_and_groups_survive_a_snapshot() {
     let mut evictor = lru_with(3000);
     evictor.inserted(&[5, 2500].map(|slot| Arrival { group: Some(7), ..arrival(slot) }));
-    (0..3000).step_by(7).for_each(|slot| evictor.used(&[slot]));
+    (0..3000).step_by(7).for_each(|slot| evictor.used(&[slot], 0));
     let saved = evictor.save();
     let order = drain(&mut evictor, SHELF);
 
@@ -119,7 +119,7 @@ fn a_victim_is_found_exactly_when_one_may_leave() {
                 model.held = random.bool();
                 evictor.set_held(slot, model.held);
             }
-            (4, _) => evictor.used(&[slot, random.u32(..60), random.u32(..60)]),
+            (4, _) => evictor.used(&[slot, random.u32(..60), random.u32(..60)], 0),
             (5, _) => drop(evictor.cool(shelf, 20_000)),
             _ => {
                 evictor.evicted(slot);
