@@ -1,0 +1,78 @@
+//! Small messages that follow the bytes they announce.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use kvmesh_wire::Incarnation;
+use parking_lot::{Condvar, Mutex};
+
+use crate::keeper::{Claim, Keeper, Ticket};
+use crate::message::Refusal;
+use crate::{Cancel, Error, Result};
+
+/// The most bytes in one notice.
+pub const MAX_NOTICE_BYTES: usize = 4096;
+
+/// The most notices that wait to be taken. Senders of further ones get an error.
+const MAX_WAITING_NOTICES: usize = 16_384;
+
+/// A peer's message. The bytes that were submitted with it have landed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notice {
+    /// The engine that sent it.
+    pub from: Incarnation,
+    /// What it says.
+    pub body: Vec<u8>,
+}
+
+pub(crate) fn check_size(body: &[u8]) -> Result<()> {
+    if body.len() > MAX_NOTICE_BYTES {
+        return Err(Error::invalid(format_args!(
+            "a notice of {} bytes exceeds the limit of {MAX_NOTICE_BYTES}; write the rest to a region",
+            body.len()
+        )));
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+pub(crate) struct Notices {
+    waiting: Mutex<VecDeque<Notice>>,
+    changed: Condvar,
+}
+
+impl Notices {
+    pub fn deliver(
+        &self,
+        keeper: &Keeper,
+        from: Incarnation,
+        ticket: Ticket,
+        body: Vec<u8>,
+    ) -> Result<(), Refusal> {
+        check_size(&body)?;
+        // Checked under the queue's lock, so that none slips in behind `Self::settle`.
+        let mut waiting = self.waiting.lock();
+        keeper.check(&Claim { caller: Some(from), region: None, ticket })?;
+        if waiting.len() >= MAX_WAITING_NOTICES {
+            let text = format!("{MAX_WAITING_NOTICES} notices wait there; it must take them first");
+            return Err(Refusal::Exhausted(text));
+        }
+        waiting.push_back(Notice { from, body });
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    pub fn next(&self, deadline: Instant, closed: &Cancel) -> Option<Notice> {
+        let mut waiting = self.waiting.lock();
+        let idle = |waiting: &mut VecDeque<_>| waiting.is_empty() && !closed.is_cancelled();
+        self.changed.wait_while_until(&mut waiting, idle, deadline);
+        waiting.pop_front()
+    }
+
+    /// Lets deliveries in progress finish, and makes waiters look at the engine again.
+    pub fn settle(&self) {
+        let _waiting = self.waiting.lock();
+        self.changed.notify_all();
+    }
+}

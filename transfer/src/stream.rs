@@ -1,0 +1,386 @@
+//! Blocking sockets that mind a [`Patience`], and carry frames, raw bytes and file descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvmesh_wire::frame::{self, MAX_FRAME_BYTES};
+use kvmesh_wire::{Address, Incarnation, codec};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use rustix::process::{Pid, PidfdFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+
+use crate::patience::{Patience, TICK};
+use crate::{Error, Result};
+
+/// The most file descriptors in one message.
+pub(crate) const MAX_DESCRIPTORS: usize = 64;
+
+/// One read of this size takes a header together with a small payload.
+const BUFFER_BYTES: usize = 8 << 10;
+
+/// Bounds on one system call, so that deadlines are noticed.
+const MAX_CALL_BYTES: usize = 2 << 20;
+const MAX_CALL_VECTORS: usize = 1024;
+
+/// How long a host may leave packets unanswered before its connections count as broken.
+const SILENCE: Duration = Duration::from_secs(10);
+
+const LENGTH_BYTES: usize = 4;
+
+/// The abstract Unix socket on which an engine meets the processes of its own host.
+pub(crate) fn host_socket_name(incarnation: Incarnation) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0kvmesh-{incarnation}"))
+}
+
+pub(crate) struct Stream {
+    pub socket: Arc<Socket>,
+    pub same_host: bool,
+    buffer: Vec<u8>,
+    /// The part of `buffer` that has been received and not yet consumed.
+    unread: std::ops::Range<usize>,
+    descriptors: Vec<OwnedFd>,
+    descriptors_lost: bool,
+}
+
+impl Stream {
+    pub fn new(socket: Socket, same_host: bool) -> io::Result<Self> {
+        socket.set_read_timeout(Some(TICK))?;
+        socket.set_write_timeout(Some(TICK))?;
+        if !same_host {
+            socket.set_tcp_nodelay(true)?;
+            let probes = TcpKeepalive::new().with_time(SILENCE).with_interval(SILENCE / 5);
+            socket.set_tcp_keepalive(&probes.with_retries(5))?;
+        }
+        let (socket, buffer) = (Arc::new(socket), vec![0; BUFFER_BYTES]);
+        Ok(Self {
+            socket,
+            same_host,
+            buffer,
+            unread: 0..0,
+            descriptors: Vec::new(),
+            descriptors_lost: false,
+        })
+    }
+
+    /// Connects to the first of the address's IP addresses that accepts.
+    pub fn dial(address: &Address, patience: &Patience) -> Result<Self> {
+        let mut outcome = Err(io::Error::from(io::ErrorKind::AddrNotAvailable).into());
+        for target in address.resolve()? {
+            patience.check()?;
+            outcome = Self::connect(&target.into(), patience).map_err(Error::from);
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Connects to `incarnation` if it runs on this host.
+    pub fn dial_host(incarnation: Incarnation, patience: &Patience) -> Result<Option<Self>> {
+        match Self::connect(&host_socket_name(incarnation)?, patience) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(None),
+            other => Ok(Some(other?)),
+        }
+    }
+
+    fn connect(target: &SockAddr, patience: &Patience) -> io::Result<Self> {
+        let same_host = target.domain() == Domain::UNIX;
+        let stream = Self::new(Socket::new(target.domain(), Type::STREAM, None)?, same_host)?;
+        // The send timeout ends each wait, and asking again resumes it.
+        while let Err(error) = stream.socket.connect(target) {
+            match error.raw_os_error() {
+                Some(libc::EISCONN) => break,
+                Some(libc::EINPROGRESS | libc::EALREADY | libc::EAGAIN | libc::EINTR) => {
+                    patience.idle().map_err(io::Error::other)?;
+                }
+                _ => return Err(error),
+            }
+        }
+        Ok(stream)
+    }
+
+    /// Stops the ticks. From now on only the peer or a shutdown ends a wait.
+    pub fn wait_without_limit(&self) -> io::Result<()> {
+        self.socket.set_read_timeout(None)?;
+        self.socket.set_write_timeout(None)
+    }
+
+    /// For connections with small messages, which even a paused peer's kernel acknowledges.
+    pub fn give_up_when_unacknowledged(&self) -> io::Result<()> {
+        self.socket.set_tcp_user_timeout(Some(SILENCE))
+    }
+
+    /// Closes it, and discards what the kernel has not sent yet.
+    pub fn abort(self) {
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+
+    /// To be taken before the handshake, whose success proves that the process id was not reused.
+    pub fn watch(&self) -> Watch {
+        let process = self.same_host.then(|| peer_process(&self.socket)).flatten();
+        Watch { socket: self.socket.clone(), process }
+    }
+
+    pub fn timed<'a>(&'a mut self, patience: &'a Patience<'a>) -> impl Read + Write + 'a {
+        Timed(self, patience)
+    }
+
+    pub fn send(&mut self, message: &impl Serialize, patience: &Patience) -> Result<()> {
+        Ok(frame::write(&mut self.timed(patience), message)?)
+    }
+
+    pub fn send_with<T: Serialize>(
+        &mut self,
+        message: &T,
+        descriptors: &[OwnedFd],
+        patience: &Patience,
+    ) -> Result<()> {
+        let mut bytes = Vec::new();
+        frame::append(message, &mut bytes)?;
+        let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut extra = SendAncillaryBuffer::new(&mut space);
+        if !borrowed.is_empty() {
+            extra.push(SendAncillaryMessage::ScmRights(&borrowed));
+        }
+        let sent = persist(patience, || {
+            let vectors = [IoSlice::new(&bytes)];
+            Ok(rustix::net::sendmsg(&self.socket, &vectors, &mut extra, SendFlags::NOSIGNAL)?)
+        })?;
+        Ok(self.timed(patience).write_all(&bytes[sent..])?)
+    }
+
+    /// Receives one frame. If patience runs out, a later call carries on with the same frame.
+    pub fn receive<T: DeserializeOwned>(&mut self, patience: &Patience) -> Result<T> {
+        self.fill(LENGTH_BYTES, patience)?;
+        let length =
+            u32::from_le_bytes(std::array::from_fn(|at| self.buffer[self.unread.start + at]));
+        if length as usize > MAX_FRAME_BYTES {
+            return Err(io::Error::other("it sent a frame over the limit of 64 MiB").into());
+        }
+        self.fill(LENGTH_BYTES + length as usize, patience)?;
+        let frame = self.consume(LENGTH_BYTES + length as usize);
+        Ok(codec::decode(&frame[LENGTH_BYTES..]).map_err(io::Error::from)?)
+    }
+
+    /// The descriptors that came with the frames received so far.
+    pub fn take_descriptors(&mut self) -> Result<Vec<OwnedFd>> {
+        let descriptors = std::mem::take(&mut self.descriptors);
+        if std::mem::take(&mut self.descriptors_lost) {
+            return Err(io::Error::from_raw_os_error(libc::EMFILE).into());
+        }
+        Ok(descriptors)
+    }
+
+    /// Sends `(address, length)` ranges of host memory.
+    ///
+    /// # Safety
+    /// The ranges are readable.
+    pub unsafe fn send_ranges(&mut self, ranges: impl Ranges, patience: &Patience) -> Result<()> {
+        let socket = self.socket.as_raw_fd();
+        // SAFETY: the caller's promise.
+        vectored(ranges, patience, |header| unsafe {
+            libc::sendmsg(socket, header, libc::MSG_NOSIGNAL)
+        })
+    }
+
+    /// Fills `(address, length)` ranges of host memory.
+    ///
+    /// # Safety
+    /// The ranges are writable.
+    pub unsafe fn receive_ranges(
+        &mut self,
+        mut ranges: impl Ranges,
+        wait: &Patience,
+    ) -> Result<()> {
+        let mut rest = None;
+        while !self.unread.is_empty() {
+            let Some((address, length)) = ranges.next() else { return Ok(()) };
+            let bytes = self.consume(self.unread.len().min(length as usize));
+            // SAFETY: the caller's promise.
+            unsafe { std::ptr::copy(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+            rest = Some((address + bytes.len() as u64, length - bytes.len() as u64));
+        }
+        let (socket, ranges) = (self.socket.as_raw_fd(), rest.into_iter().chain(ranges));
+        // SAFETY: the caller's promise.
+        vectored(ranges, wait, |header| unsafe { libc::recvmsg(socket, header, 0) })
+    }
+
+    /// Receives and discards `bytes`.
+    pub fn skip(&mut self, bytes: u64, patience: &Patience) -> Result<()> {
+        io::copy(&mut self.timed(patience).take(bytes), &mut io::sink())?;
+        Ok(())
+    }
+
+    fn consume(&mut self, bytes: usize) -> &[u8] {
+        self.unread.start += bytes;
+        &self.buffer[self.unread.start - bytes..self.unread.start]
+    }
+
+    /// Receives until `wanted` bytes are unread. The buffer grows only as they really arrive.
+    fn fill(&mut self, wanted: usize, patience: &Patience) -> Result<()> {
+        if self.unread.len() < wanted {
+            self.buffer.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+        }
+        while self.unread.len() < wanted {
+            let size = wanted.min(2 * self.unread.end).max(BUFFER_BYTES);
+            self.buffer.resize(size, 0);
+            let mut space =
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut extra = RecvAncillaryBuffer::new(&mut space);
+            self.unread.end += persist(patience, || {
+                let vectors = &mut [IoSliceMut::new(&mut self.buffer[self.unread.end..])];
+                let flags = RecvFlags::CMSG_CLOEXEC;
+                let received = rustix::net::recvmsg(&self.socket, vectors, &mut extra, flags)?;
+                self.descriptors_lost |= received.flags.contains(ReturnFlags::CTRUNC);
+                Ok(received.bytes)
+            })?;
+            for message in extra.drain() {
+                if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                    self.descriptors.extend(descriptors);
+                    self.descriptors.truncate(MAX_DESCRIPTORS);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `(address, length)` pairs.
+pub(crate) trait Ranges: Iterator<Item = (u64, u64)> {}
+impl<I: Iterator<Item = (u64, u64)>> Ranges for I {}
+
+/// Repeats a system call until it has moved something.
+fn persist(patience: &Patience, mut call: impl FnMut() -> io::Result<usize>) -> Result<usize> {
+    loop {
+        match call() {
+            Ok(0) => return Err(io::Error::other("it closed the connection").into()),
+            Ok(bytes) => {
+                patience.progress();
+                return Ok(bytes);
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => patience.idle()?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => patience.check()?,
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Passes all of `ranges` through `call`, a window at a time.
+fn vectored(
+    ranges: impl Ranges,
+    patience: &Patience,
+    call: impl Fn(&mut libc::msghdr) -> isize,
+) -> Result<()> {
+    let mut ranges = ranges.filter(|(_, length)| *length > 0);
+    let mut window = SmallVec::<[libc::iovec; 8]>::new();
+    let (mut window_bytes, mut rest) = (0, None);
+    for round in 0u64.. {
+        while window.len() < MAX_CALL_VECTORS && window_bytes < MAX_CALL_BYTES {
+            let Some((address, length)) = rest.take().or_else(|| ranges.next()) else { break };
+            let taken = length.min(MAX_CALL_BYTES as u64);
+            window.push(libc::iovec { iov_base: address as *mut _, iov_len: taken as usize });
+            window_bytes += taken as usize;
+            rest = (taken < length).then_some((address + taken, length - taken));
+        }
+        if window.is_empty() {
+            break;
+        }
+        if round > 0 {
+            patience.check()?;
+        }
+        // SAFETY: all zeros is an empty message header.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (window.as_mut_ptr(), window.len() as _);
+        let mut moved = persist(patience, || {
+            usize::try_from(call(&mut header)).map_err(|_| match io::Error::last_os_error() {
+                error if error.raw_os_error() == Some(libc::EFAULT) => io::Error::other(
+                    Error::invalid("a local address is not host memory that allows this access"),
+                ),
+                error => error,
+            })
+        })?;
+        window_bytes -= moved;
+        window.retain(|vector| {
+            let done = moved.min(vector.iov_len);
+            moved -= done;
+            vector.iov_base = vector.iov_base.wrapping_byte_add(done);
+            vector.iov_len -= done;
+            vector.iov_len > 0
+        });
+    }
+    Ok(())
+}
+
+struct Timed<'a>(&'a mut Stream, &'a Patience<'a>);
+
+impl Read for Timed<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.1.check().and_then(|()| self.0.fill(1, self.1)).map_err(io::Error::other)?;
+        self.0.consume(bytes.len().min(self.0.unread.len())).read(bytes)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        persist(self.1, || self.0.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL))
+            .map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Tells, without waiting, what has become of the other end of a connection.
+pub(crate) struct Watch {
+    socket: Arc<Socket>,
+    /// A forked child can keep a dead process's socket open, so the process is watched too.
+    process: Option<OwnedFd>,
+}
+
+impl Watch {
+    /// Whether it has closed the connection or died.
+    pub fn has_hung_up(&self) -> bool {
+        let socket = PollFd::new(&self.socket, PollFlags::RDHUP);
+        match &self.process {
+            Some(process) => any_ready(&mut [socket, PollFd::new(process, PollFlags::IN)]),
+            None => any_ready(&mut [socket]),
+        }
+    }
+
+    /// Whether it can no longer be copying. A process counts as ended only after the kernel has
+    /// released its devices, and so its GPU work. Where it cannot be watched, the closing of its
+    /// socket stands in.
+    pub fn has_ended(&self) -> bool {
+        any_ready(&mut [match &self.process {
+            Some(process) => PollFd::new(process, PollFlags::IN),
+            None => PollFd::new(&self.socket, PollFlags::empty()),
+        }])
+    }
+}
+
+fn any_ready(watched: &mut [PollFd]) -> bool {
+    rustix::event::poll(watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
+/// `None` for a process in another PID namespace, and on kernels before 5.3.
+fn peer_process(socket: &Socket) -> Option<OwnedFd> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of_val(&peer) as libc::socklen_t;
+    let (socket, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `out` has the size given. On failure the id stays 0, which is no process.
+    unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut size) };
+    rustix::process::pidfd_open(Pid::from_raw(peer.pid)?, PidfdFlags::empty()).ok()
+}
