@@ -1,6 +1,7 @@
 //! Where bytes lie.
 
 use std::fmt;
+use std::ops::Range;
 
 use kvmesh_wire::{Address, Incarnation, RegionId};
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,40 @@ pub struct Extent {
     pub length: u64,
 }
 
+impl Extent {
+    /// Where `range` of an object with these extents lies in its segment, as (offset, length).
+    pub fn runs(extents: &[Self], range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+        let mut reached = 0u64;
+        extents.iter().filter_map(move |extent| {
+            let start = reached;
+            reached = reached.saturating_add(extent.length);
+            let (from, to) = (range.start.max(start), range.end.min(reached));
+            (from < to).then(|| (extent.offset.saturating_add(from - start), to - from))
+        })
+    }
+}
+
+/// Lays two lists of (start, length) side by side, and cuts wherever either has a break. Yields
+/// (left start, right start, length) until one of them ends.
+pub fn pair_runs(
+    mut left: impl Iterator<Item = (u64, u64)>,
+    mut right: impl Iterator<Item = (u64, u64)>,
+) -> impl Iterator<Item = (u64, u64, u64)> {
+    let (mut ours, mut theirs) = ((0u64, 0u64), (0u64, 0u64));
+    std::iter::from_fn(move || {
+        while ours.1 == 0 {
+            ours = left.next()?;
+        }
+        while theirs.1 == 0 {
+            theirs = right.next()?;
+        }
+        let piece @ (.., length) = (ours.0, theirs.0, ours.1.min(theirs.1));
+        ours = (ours.0.saturating_add(length), ours.1 - length);
+        theirs = (theirs.0.saturating_add(length), theirs.1 - length);
+        Some(piece)
+    })
+}
+
 /// A replica's extents in the object's order. The last may reach past the object's end.
 pub type Extents = SmallVec<[Extent; 1]>;
 
@@ -75,3 +110,16 @@ pub struct Placement {
 
 /// The replicas of one object.
 pub type Placements = SmallVec<[Placement; 1]>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_cut_at_every_break_on_either_side() {
+        let extents = [Extent { offset: 500, length: 10 }, Extent { offset: 100, length: 64 }];
+        let local = [(1000, 3), (9, 0), (2000, 50)].into_iter();
+        let pieces: Vec<_> = pair_runs(local, Extent::runs(&extents, 4..20)).collect();
+        assert_eq!(pieces, [(1000, 504, 3), (2000, 507, 3), (2003, 100, 10)]);
+    }
+}

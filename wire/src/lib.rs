@@ -6,10 +6,12 @@ pub mod codec;
 pub mod frame;
 pub mod handshake;
 mod identity;
+mod setting;
 mod size;
 mod trust;
 
 pub use address::{Address, AddressError, Addresses};
 pub use identity::{ClusterId, Epoch, Incarnation, RegionId, SHARD};
+pub use setting::{SettingError, host_name, parse_duration, parse_switch};
 pub use size::{Size, SizeError};
 pub use trust::{ExposedWithoutToken, Token, Trust};

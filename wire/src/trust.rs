@@ -1,7 +1,9 @@
 //! The cluster token, and where a process may listen without one.
 
 use std::fmt;
+use std::io;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use hmac::{Hmac, Mac};
@@ -17,6 +19,15 @@ impl Token {
     pub fn new(text: &str) -> Option<Self> {
         let secret = text.trim_start_matches('\u{feff}').trim();
         (!secret.is_empty()).then(|| Self(secret.into()))
+    }
+
+    /// The token in a file.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let token = std::fs::read_to_string(path)
+            .and_then(|text| Self::new(&text).ok_or_else(|| io::Error::other("it is blank")));
+        token.map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot read a token from {path:?}: {error}"))
+        })
     }
 
     /// Whether `candidate` is this token, in a time that does not tell how close it came.

@@ -1,1 +1,0 @@
-//! The caller's end of the connection to the masters.

@@ -1,0 +1,324 @@
+//! The actor behind a [`Link`](super::Link).
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{
+    Actor, ActorStreamExt, AsyncContext, Context, Handler, Message, SpawnHandle, WrapFuture,
+    WrapStream,
+};
+use futures_util::{StreamExt, stream};
+use kvmesh_wire::handshake::Greeter;
+use kvmesh_wire::{Address, Addresses, codec, frame};
+use tokio::io::AsyncWriteExt;
+use tokio::net::tcp::OwnedWriteHalf;
+use tokio::sync::{mpsc, watch};
+
+use super::search::{Connection, Sighting, VIEW_CALL, sightings};
+use super::{Answer, LinkError, MAX_OPEN_CALLS, Reign, too_many_calls};
+use crate::{Call, Refusal, Reply, Request, Response, View};
+
+const TICK: Duration = Duration::from_millis(50);
+/// The silence after which the leader is pinged, with calls open and without.
+const BUSY_PING_AFTER: Duration = Duration::from_millis(100);
+const IDLE_PING_AFTER: Duration = Duration::from_millis(500);
+/// An unanswered ping starts a search. The connection stays until that finds a newer leader.
+const SEARCH_AFTER: Duration = Duration::from_millis(100);
+/// Past this, the fault may be in the connection, so a new one to the same leader will do.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(2);
+const MAX_LEARNED_MEMBERS: usize = 32;
+const FRAMES_PER_WRITE: usize = 256;
+
+pub(super) struct OpenCall {
+    pub request: Arc<Request>,
+    pub deadline: Instant,
+    pub done: Box<dyn FnOnce(Answer) + Send>,
+}
+
+impl Message for OpenCall {
+    type Result = ();
+}
+
+struct Leader {
+    frames: mpsc::Sender<Vec<u8>>,
+    tasks: [SpawnHandle; 2],
+    heard_at: Instant,
+    pinged_at: Option<Instant>,
+}
+
+/// The search at one address, and how its last attempt ended.
+struct Probe {
+    task: SpawnHandle,
+    trouble: Option<Trouble>,
+}
+
+enum Trouble {
+    NotLeading,
+    Unreachable(String),
+    Denied(String),
+}
+
+pub(super) struct LinkActor {
+    greeter: Greeter,
+    seeds: Vec<Address>,
+    members: Vec<Address>,
+    reign: watch::Sender<Option<Reign>>,
+    leader: Option<Leader>,
+    probes: BTreeMap<Address, Probe>,
+    /// By id, so that a new leader gets them in the order in which they were made.
+    open: BTreeMap<u64, OpenCall>,
+    last_id: u64,
+}
+
+impl LinkActor {
+    pub fn new(seeds: &Addresses, greeter: Greeter, reign: watch::Sender<Option<Reign>>) -> Self {
+        Self {
+            greeter,
+            seeds: seeds.as_slice().to_vec(),
+            members: Vec::new(),
+            reign,
+            leader: None,
+            probes: BTreeMap::new(),
+            open: BTreeMap::new(),
+            last_id: VIEW_CALL,
+        }
+    }
+
+    fn tick(&mut self, context: &mut Context<Self>) {
+        let now = Instant::now();
+        let expired: Vec<_> = self.open.extract_if(.., |_, call| call.deadline <= now).collect();
+        for (_, call) in expired {
+            (call.done)(Err(self.why_unanswered()));
+        }
+        let ping_after = if self.open.is_empty() { IDLE_PING_AFTER } else { BUSY_PING_AFTER };
+        let Some(leader) = &mut self.leader else { return };
+        match leader.pinged_at {
+            Some(pinged_at) if now - pinged_at >= SEARCH_AFTER => self.search(context),
+            None if now - leader.heard_at >= ping_after => {
+                leader.pinged_at = Some(now);
+                self.transmit(VIEW_CALL, Arc::new(Request::View), context);
+            }
+            _ => {}
+        }
+    }
+
+    fn transmit(&mut self, id: u64, request: Arc<Request>, context: &mut Context<Self>) {
+        let Some(leader) = &self.leader else { return };
+        let mut bytes = Vec::with_capacity(256);
+        if let Err(error) = frame::append(&Call { id, request }, &mut bytes) {
+            self.finish(id, Err(Refusal::Invalid(error.to_string()).into()));
+        } else if leader.frames.try_send(bytes).is_err() {
+            self.lose_leader(context);
+        }
+    }
+
+    fn finish(&mut self, id: u64, answer: Answer) {
+        if let Some(call) = self.open.remove(&id) {
+            (call.done)(answer);
+        }
+    }
+
+    fn receive(&mut self, reply: io::Result<Reply>, context: &mut Context<Self>) {
+        let Ok(Reply { id, response }) = reply else { return self.lose_leader(context) };
+        if let Some(leader) = &mut self.leader {
+            (leader.heard_at, leader.pinged_at) = (Instant::now(), None);
+        }
+        self.stop_searching(context);
+        match response {
+            Response::View(view) => {
+                self.learn_members(&view);
+                if id == VIEW_CALL && view.serving {
+                    self.announce(&view);
+                } else {
+                    self.lose_leader(context);
+                }
+            }
+            Response::Refused(refusal) => self.finish(id, Err(refusal.into())),
+            response => self.finish(id, Ok(response)),
+        }
+    }
+
+    fn lose_leader(&mut self, context: &mut Context<Self>) {
+        self.hang_up(context);
+        self.search(context);
+    }
+
+    fn hang_up(&mut self, context: &mut Context<Self>) {
+        for task in self.leader.take().into_iter().flat_map(|leader| leader.tasks) {
+            context.cancel_future(task);
+        }
+    }
+
+    /// Probes every known address that is not being probed yet.
+    fn search(&mut self, context: &mut Context<Self>) {
+        for address in self.seeds.iter().chain(&self.members) {
+            self.probes.entry(address.clone()).or_insert_with_key(|address| {
+                let (at, attempts) =
+                    (address.clone(), sightings(address.clone(), self.greeter.clone()));
+                let probe = actix::fut::wrap_stream::<_, Self>(attempts)
+                    .map(move |sighting, link, context| link.consider(&at, sighting, context));
+                Probe { task: context.spawn(probe.finish()), trouble: None }
+            });
+        }
+    }
+
+    fn stop_searching(&mut self, context: &mut Context<Self>) {
+        while let Some((_, probe)) = self.probes.pop_first() {
+            context.cancel_future(probe.task);
+        }
+    }
+
+    fn consider(&mut self, address: &Address, sighting: Sighting, context: &mut Context<Self>) {
+        // A cancelled stream still yields what it had ready.
+        if !self.probes.contains_key(address) {
+            return;
+        }
+        let trouble = match sighting {
+            Sighting::Leader(view, connection) if self.should_follow(&view) => {
+                return self.follow(&view, connection, context);
+            }
+            Sighting::Leader(..) => Trouble::NotLeading,
+            Sighting::Follower(view) => {
+                self.learn_members(&view);
+                self.search(context);
+                Trouble::NotLeading
+            }
+            Sighting::Unreachable(why) => Trouble::Unreachable(why),
+            Sighting::Denied(why) => Trouble::Denied(why),
+        };
+        self.probes.entry(address.clone()).and_modify(|probe| probe.trouble = Some(trouble));
+        if let Some(denial) = self.denial() {
+            for call in std::mem::take(&mut self.open).into_values() {
+                (call.done)(Err(denial.clone()));
+            }
+        }
+    }
+
+    fn should_follow(&self, view: &View) -> bool {
+        let free = self.leader.as_ref().is_none_or(|leader| {
+            leader.pinged_at.is_some_and(|pinged_at| pinged_at.elapsed() >= GIVE_UP_AFTER)
+        });
+        match *self.reign.borrow() {
+            Some(reign) if view.cluster == Some(reign.cluster) => {
+                view.term > reign.term || (view.term == reign.term && free)
+            }
+            _ => free,
+        }
+    }
+
+    fn follow(&mut self, view: &View, connection: Connection, context: &mut Context<Self>) {
+        self.hang_up(context);
+        self.stop_searching(context);
+        self.learn_members(view);
+        self.announce(view);
+
+        let (frames, queued) = mpsc::channel(2 * MAX_OPEN_CALLS);
+        let ours = frames.downgrade();
+        let replies = connection
+            .replies
+            .map(|frame| Ok(codec::decode(&frame?)?))
+            .chain(stream::iter([Err(io::ErrorKind::UnexpectedEof.into())]))
+            .into_actor(self)
+            .map(move |reply, link, context| {
+                // Replies that were buffered when we hung up may come from a deposed leader.
+                if ours.strong_count() > 0 {
+                    link.receive(reply, context);
+                }
+            });
+        let writer = write_frames(connection.calls, queued).into_actor(self);
+        let tasks = [context.spawn(replies.finish()), context.spawn(writer)];
+        self.leader = Some(Leader { frames, tasks, heard_at: Instant::now(), pinged_at: None });
+
+        let open: Vec<_> = self.open.iter().map(|(id, call)| (*id, call.request.clone())).collect();
+        for (id, request) in open {
+            self.transmit(id, request, context);
+        }
+    }
+
+    fn announce(&self, view: &View) {
+        let reign = view.cluster.map(|cluster| Reign { cluster, term: view.term });
+        self.reign.send_if_modified(|known| std::mem::replace(known, reign) != reign);
+    }
+
+    fn learn_members(&mut self, view: &View) {
+        // A master that waits to be added knows of none.
+        if !view.members.is_empty() {
+            let members = view.members.iter().take(MAX_LEARNED_MEMBERS);
+            self.members = members.map(|member| member.address.clone()).collect();
+        }
+    }
+
+    /// The refusal to report, once some address has refused us and no other gives hope.
+    fn denial(&self) -> Option<LinkError> {
+        let mut denial = None;
+        for (address, probe) in &self.probes {
+            match probe.trouble.as_ref()? {
+                Trouble::NotLeading => return None,
+                Trouble::Unreachable(_) => {}
+                Trouble::Denied(why) => denial = Some(format!("cannot use {address}: {why}")),
+            }
+        }
+        denial.filter(|_| self.leader.is_none()).map(LinkError::Denied)
+    }
+
+    fn why_unanswered(&self) -> LinkError {
+        if self.leader.is_some() {
+            return LinkError::TimedOut;
+        }
+        let (mut seen, mut remedy) =
+            (Vec::new(), "start one with `kvmesh up`, or set --master or KVMESH_MASTER");
+        for (address, probe) in &self.probes {
+            let what = match &probe.trouble {
+                None => "no answer",
+                Some(Trouble::Unreachable(why) | Trouble::Denied(why)) => why,
+                Some(Trouble::NotLeading) => {
+                    remedy = "a majority of the masters must be running and in touch";
+                    "not the leader"
+                }
+            };
+            seen.push(format!("{address}: {what}"));
+        }
+        LinkError::NoLeader(format!("{}; {remedy}", seen.join(", ")))
+    }
+}
+
+/// Sends everything that is queued in one write, so that concurrent callers share a round trip.
+async fn write_frames(mut socket: OwnedWriteHalf, mut queued: mpsc::Receiver<Vec<u8>>) {
+    let mut frames = Vec::new();
+    while queued.recv_many(&mut frames, FRAMES_PER_WRITE).await > 0 {
+        let joined = frames.drain(..).reduce(|mut joined, frame| {
+            joined.extend(frame);
+            joined
+        });
+        // The reading half notices a broken connection.
+        if socket.write_all(&joined.unwrap_or_default()).await.is_err() {
+            return;
+        }
+    }
+}
+
+impl Actor for LinkActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.set_mailbox_capacity(MAX_OPEN_CALLS);
+        context.run_interval(TICK, Self::tick);
+        self.search(context);
+    }
+}
+
+impl Handler<OpenCall> for LinkActor {
+    type Result = ();
+
+    fn handle(&mut self, call: OpenCall, context: &mut Context<Self>) {
+        if self.open.len() >= MAX_OPEN_CALLS {
+            return (call.done)(Err(too_many_calls()));
+        }
+        self.last_id += 1;
+        let request = call.request.clone();
+        self.open.insert(self.last_id, call);
+        self.transmit(self.last_id, request, context);
+    }
+}
