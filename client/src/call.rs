@@ -1,0 +1,167 @@
+//! One call in progress: its deadline, and its requests to the leader.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use kvmesh_protocol::limits::{self, MAX_KEYS_PER_CALL, MAX_PIECES_PER_CALL};
+use kvmesh_protocol::link::{Answer, LinkError};
+use kvmesh_protocol::{Refusal, Request, Response, WriteId};
+
+use crate::session::Session;
+use crate::writer::Ticket;
+use crate::{Client, Error, Result};
+
+/// How often a waiting call looks whether it was cancelled.
+const CANCEL_CHECK: Duration = Duration::from_millis(20);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+
+/// Takes the payload out of the response that a request must get.
+macro_rules! payload {
+    ($response:expr, $variant:ident) => {
+        match $response {
+            kvmesh_protocol::Response::$variant(payload) => Ok(payload),
+            _ => Err($crate::Error::PROTOCOL),
+        }
+    };
+}
+pub(crate) use payload;
+
+/// Checks that an answer has one item for each that was asked about.
+pub(crate) fn one_each<T>(answers: Vec<T>, asked: usize) -> Result<Vec<T>> {
+    if answers.len() == asked { Ok(answers) } else { Err(Error::PROTOCOL) }
+}
+
+pub(crate) struct Call<'a> {
+    pub client: &'a Client,
+    pub session: &'a Session,
+    pub started: Instant,
+    pub deadline: Instant,
+}
+
+/// A request on its way.
+pub(crate) struct Sent(mpsc::Receiver<Answer>);
+
+impl<'a> Call<'a> {
+    pub fn begin(client: &'a Client, keys: usize, pieces: usize) -> Result<Self> {
+        client.session.check_open()?;
+        limits::check_count("keys", keys, MAX_KEYS_PER_CALL)?;
+        limits::check_count("pieces", pieces, MAX_PIECES_PER_CALL)?;
+        limits::check_name("namespace", &client.namespace)?;
+        let started = Instant::now();
+        Ok(Self { client, session: &client.session, started, deadline: started + client.timeout })
+    }
+
+    pub fn namespace(&self) -> String {
+        self.client.namespace.to_string()
+    }
+
+    fn check_wanted(&self) -> Result<()> {
+        if self.session.is_closed() {
+            return Err(Error::CLOSED);
+        }
+        match &self.client.cancel {
+            Some(cancel) if cancel.is_cancelled() => Err(Error::CANCELLED),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails once the call is to stop, for whatever reason.
+    pub fn check(&self) -> Result<()> {
+        self.check_wanted()?;
+        if Instant::now() < self.deadline { Ok(()) } else { Err(Error::TIMED_OUT) }
+    }
+
+    /// Waits before another attempt: the longer, the more attempts in a row have achieved nothing.
+    pub fn pause(&self, fruitless: u32) -> Result<()> {
+        if fruitless > 0 {
+            let pause = (SHORTEST_PAUSE * (1 << (fruitless - 1).min(10))).min(CANCEL_CHECK);
+            std::thread::sleep(pause.min(self.deadline.saturating_duration_since(Instant::now())));
+        }
+        self.check()
+    }
+
+    pub fn send(&self, request: impl Into<Arc<Request>>) -> Sent {
+        let (answer, answered) = mpsc::sync_channel(1);
+        self.session.link.send(request, self.deadline, move |outcome| drop(answer.send(outcome)));
+        Sent(answered)
+    }
+
+    /// The link answers every request by its deadline.
+    fn answer(&self, sent: Sent) -> Result<Answer> {
+        loop {
+            match sent.0.recv_timeout(CANCEL_CHECK) {
+                Ok(answer) => return Ok(answer),
+                Err(RecvTimeoutError::Timeout) => self.check_wanted()?,
+                Err(RecvTimeoutError::Disconnected) => return Err(Error::CLOSED),
+            }
+        }
+    }
+
+    pub fn wait(&self, sent: Sent) -> Result<Response> {
+        Ok(self.answer(sent)??)
+    }
+
+    pub fn ask(&self, request: impl Into<Arc<Request>>) -> Result<Response> {
+        self.wait(self.send(request))
+    }
+
+    /// Numbers a write, under a new epoch if none is open.
+    pub fn ticket(&self) -> Result<Ticket> {
+        let writer = &self.session.writer;
+        let open = match writer.current() {
+            Some(open) => open,
+            None => writer.adopt(payload!(self.ask(Request::OpenEpoch)?, Epoch)?),
+        };
+        Ok(open.ticket())
+    }
+
+    /// Waits for the answer to a write. There is none if its epoch has ended: make it again.
+    pub fn wait_for_write(&self, ticket: &Ticket, sent: Sent) -> Result<Option<Response>> {
+        match self.answer(sent)? {
+            Err(LinkError::Refused(Refusal::EpochEnded)) => {
+                ticket.end_epoch();
+                Ok(None)
+            }
+            answer => Ok(Some(answer?)),
+        }
+    }
+
+    /// Makes a write that moves no bytes.
+    pub fn write(&self, request: impl Fn(WriteId) -> Request) -> Result<Response> {
+        loop {
+            let ticket = self.ticket()?;
+            if let Some(response) = self.wait_for_write(&ticket, self.send(request(ticket.id())))? {
+                return Ok(response);
+            }
+            self.check()?;
+        }
+    }
+}
+
+/// Makes a call that has one result for each key. `ask` answers for the valid keys, a request's
+/// worth at a time.
+pub(crate) fn for_each_key<T: Clone>(
+    client: &Client,
+    keys: &[impl AsRef<str>],
+    ask: impl Fn(&Call, Vec<String>) -> Result<Vec<Result<T>>>,
+) -> Vec<Result<T>> {
+    let call = match Call::begin(client, keys.len(), 0) {
+        Ok(call) => call,
+        Err(error) => return vec![Err(error); keys.len()],
+    };
+    let mut results = Vec::with_capacity(keys.len());
+    for chunk in keys.chunks(limits::MAX_KEYS_PER_REQUEST) {
+        let keys = chunk.iter().map(AsRef::as_ref);
+        let mut valid = Vec::with_capacity(chunk.len());
+        valid.extend(keys.clone().filter(|key| limits::check_key(key).is_ok()).map(str::to_owned));
+        let asked = valid.len();
+        let answers = ask(&call, valid).and_then(|answers| one_each(answers, asked));
+        let mut answers = answers.unwrap_or_else(|error| vec![Err(error); asked]).into_iter();
+        results.extend(keys.map(|key| {
+            limits::check_key(key)?;
+            answers.next().expect("one answer for each valid key")
+        }));
+    }
+    results
+}
