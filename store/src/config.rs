@@ -1,0 +1,59 @@
+//! What a store lends, and where it is found.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use kvmesh_protocol::limits;
+use kvmesh_protocol::wire::{Address, Addresses, Trust, host_name};
+use kvmesh_transfer::Transports;
+
+use crate::StoreError;
+
+/// A store's settings. Start from [`StoreConfig::new`], and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreConfig {
+    /// Some of the masters; the store learns the others.
+    pub masters: Addresses,
+    /// The bytes of host memory to lend.
+    pub memory: u64,
+    /// The bytes to lend of each GPU, by device number.
+    pub gpus: BTreeMap<u32, u64>,
+    /// Where to listen: a free port on loopback by default.
+    pub listen: Address,
+    /// Where others reach it. By default that is `listen` or, if that names every interface, the
+    /// interface that leads to the masters.
+    pub advertise: Option<Address>,
+    /// Its failure domain: the host name by default.
+    pub host: String,
+    /// Wider failure domains, `rack` and `zone`, and any other labels.
+    pub labels: BTreeMap<String, String>,
+    /// The cluster token.
+    pub trust: Trust,
+    /// The transports that it offers.
+    pub transports: Transports,
+}
+
+impl StoreConfig {
+    /// A store on loopback that lends `memory` bytes.
+    pub fn new(masters: Addresses, memory: u64) -> Self {
+        Self {
+            masters,
+            memory,
+            gpus: BTreeMap::new(),
+            listen: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),
+            advertise: None,
+            host: host_name(),
+            labels: BTreeMap::new(),
+            trust: Trust::default(),
+            transports: Transports::default(),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), StoreError> {
+        if self.memory == 0 && self.gpus.values().all(|bytes| *bytes == 0) {
+            return Err(StoreError::new("a store must lend some memory; set --memory or --gpu"));
+        }
+        limits::check_name("host", &self.host).map_err(StoreError::new)
+    }
+}

@@ -1,0 +1,263 @@
+//! The actor that keeps a store's membership and carries out the leader's orders.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, WrapFuture};
+use kvmesh_protocol::link::{Answer, Link, LinkError};
+use kvmesh_protocol::wire::{Address, Epoch};
+use kvmesh_protocol::{
+    Copied, CopyOrder, CopyPath, Join, Joined, Order, OrderId, Poll, Refusal, Report, Request,
+    Response,
+};
+use kvmesh_transfer::Engine;
+use tokio::task::spawn_blocking;
+
+use crate::segments::Segments;
+use crate::{Bulletin, Standing, StoreConfig, StoreError};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const FENCE_CHECK: Duration = Duration::from_millis(20);
+
+/// The state of one membership.
+struct Membership {
+    member: Joined,
+    segments: Arc<Segments>,
+    working: BTreeSet<OrderId>,
+    /// Kept until a poll that carried them is answered.
+    reports: Vec<Report>,
+    /// How many of `reports` the latest poll carries.
+    reporting: usize,
+}
+
+pub(crate) struct Node {
+    config: Arc<StoreConfig>,
+    engine: Engine,
+    link: Link,
+    bulletin: Arc<Bulletin>,
+    /// The memory for the first membership, set aside before the node starts.
+    first_segments: Option<Segments>,
+    membership: Option<Membership>,
+    /// Counts polls, so that the answer to any but the latest is ignored.
+    polls: u64,
+}
+
+impl Node {
+    pub fn new(
+        config: StoreConfig,
+        engine: Engine,
+        link: Link,
+        segments: Segments,
+        bulletin: Arc<Bulletin>,
+    ) -> Self {
+        let (config, first_segments) = (Arc::new(config), Some(segments));
+        Self { config, engine, link, bulletin, first_segments, membership: None, polls: 0 }
+    }
+
+    fn join(&mut self, context: &mut Context<Self>) {
+        let (config, engine, ready) =
+            (self.config.clone(), self.engine.clone(), self.first_segments.take());
+        let (link, bulletin) = (self.link.clone(), self.bulletin.clone());
+        let joining = async move {
+            let segments = match ready {
+                Some(segments) => segments,
+                None => {
+                    let (config, engine) = (config.clone(), engine.clone());
+                    let allocate = spawn_blocking(move || Segments::allocate(&engine, &config));
+                    allocate.await.map_err(StoreError::new)??
+                }
+            };
+            let (member, address) = offer(&config, &engine, &link, &segments, &bulletin).await?;
+            Ok((member, address, Arc::new(segments)))
+        };
+        context.spawn(joining.into_actor(self).map(|joined, node, context| match joined {
+            Ok((member, address, segments)) => {
+                tracing::info!(%address, cluster = %member.cluster, "joined");
+                node.bulletin.post(Standing::Member(member, address));
+                let (working, reports) = Default::default();
+                node.membership =
+                    Some(Membership { member, segments, working, reports, reporting: 0 });
+                node.poll(context);
+            }
+            Err(error) => node.fail(error, context),
+        }));
+    }
+
+    fn fail(&mut self, error: StoreError, context: &mut Context<Self>) {
+        self.bulletin.post(Standing::Failed(error));
+        context.stop();
+    }
+
+    fn poll(&mut self, context: &mut Context<Self>) {
+        let Some(membership) = &mut self.membership else { return };
+        membership.reporting = membership.reports.len();
+        let poll = Poll {
+            member: membership.member,
+            working: membership.working.iter().copied().collect(),
+            reports: membership.reports.clone(),
+        };
+        self.polls += 1;
+        let (number, answer) =
+            (self.polls, self.link.call(Request::Poll(poll), Instant::now() + CALL_TIMEOUT));
+        context.spawn(answer.into_actor(self).map(move |answer, node, context| {
+            if node.polls == number {
+                node.polled(answer, context);
+            }
+        }));
+    }
+
+    fn polled(&mut self, answer: Answer, context: &mut Context<Self>) {
+        let Some(membership) = &mut self.membership else { return };
+        match answer {
+            Ok(Response::Orders(orders)) => {
+                membership.reports.drain(..membership.reporting);
+                orders.into_iter().for_each(|order| self.begin(order, context));
+                self.poll(context);
+            }
+            Err(LinkError::Refused(Refusal::UnknownStore)) => {
+                // A store that is being dropped has left on purpose.
+                if matches!(*self.bulletin.standing.lock(), Standing::Failed(_)) {
+                    return context.stop();
+                }
+                tracing::warn!("the cluster has given this store up; rejoining with fresh memory");
+                self.bulletin.post(Standing::Joining(StoreError::new("the store is rejoining")));
+                // Unmapping gigabytes takes too long for this thread.
+                let old = self.membership.take();
+                let released = spawn_blocking(|| drop(old)).into_actor(self);
+                context.spawn(released.map(|_, node, context| node.join(context)));
+            }
+            Err(error @ LinkError::Refused(Refusal::StoreRemoved)) => {
+                self.fail(StoreError::new(error), context);
+            }
+            unanswered => {
+                tracing::debug!(?unanswered, "a poll failed");
+                context.run_later(RETRY_PAUSE, Self::poll);
+            }
+        }
+    }
+
+    fn begin(&mut self, order: Order, context: &mut Context<Self>) {
+        let Some(membership) = &mut self.membership else { return };
+        let member = membership.member;
+        let finish = move |report, node: &mut Self, context: &mut Context<Self>| {
+            node.finish(member, report, context);
+        };
+        match order {
+            Order::Fence(epoch) if membership.working.insert(OrderId::Fence(epoch)) => {
+                context.spawn(fence(self.engine.clone(), epoch).into_actor(self).map(finish));
+            }
+            Order::Copy(order) if membership.working.insert(OrderId::Copy(order.replica)) => {
+                let copying = copy(self.engine.clone(), membership.segments.clone(), order);
+                context.spawn(copying.into_actor(self).map(finish));
+            }
+            _ => {}
+        }
+    }
+
+    fn finish(&mut self, member: Joined, report: Report, context: &mut Context<Self>) {
+        let Some(membership) = self.membership.as_mut().filter(|now| now.member == member) else {
+            return;
+        };
+        membership.working.remove(&report.order());
+        membership.reports.push(report);
+        // A poll with reports is answered soon. One without may be kept waiting, so replace it.
+        if membership.reporting == 0 {
+            self.poll(context);
+        }
+    }
+}
+
+impl Actor for Node {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.join(context);
+    }
+}
+
+async fn fence(engine: Engine, epoch: Epoch) -> Report {
+    while !engine.fence(epoch) {
+        tokio::time::sleep(FENCE_CHECK).await;
+    }
+    Report::Fenced(epoch)
+}
+
+async fn copy(engine: Engine, segments: Arc<Segments>, order: CopyOrder) -> Report {
+    let CopyOrder { replica, size, path } = order;
+    let copying = spawn_blocking(move || match path {
+        CopyPath::Pull { route, from, to } => segments.pull(&engine, size, (&route, &from), &to),
+        _ => Err(StoreError::new("this store lends no disk")),
+    });
+    match copying.await.map_err(StoreError::new).flatten() {
+        Ok(()) => Report::Copied(replica, Copied::InMemory),
+        Err(error) => {
+            tracing::debug!(%replica, %error, "a copy failed");
+            Report::Copied(replica, Copied::Failed)
+        }
+    }
+}
+
+/// Offers `segments` until a leader takes or refuses them.
+async fn offer(
+    config: &StoreConfig,
+    engine: &Engine,
+    link: &Link,
+    segments: &Segments,
+    bulletin: &Bulletin,
+) -> Result<(Joined, Address), StoreError> {
+    let mut complained = false;
+    loop {
+        let obstacle = match advertised(config, engine).await {
+            Err(error) => error,
+            Ok(address) => {
+                let join = Join {
+                    address: address.clone(),
+                    incarnation: engine.incarnation(),
+                    host: config.host.clone(),
+                    labels: config.labels.clone(),
+                    segments: segments.offers(),
+                    disks: Vec::new(),
+                };
+                match link.call(Request::Join(join), Instant::now() + CALL_TIMEOUT).await {
+                    Ok(Response::Joined(member)) => return Ok((member, address)),
+                    Ok(_) => return Err(StoreError::new("the master did not answer the join")),
+                    Err(
+                        error @ (LinkError::NoLeader(_)
+                        | LinkError::TimedOut
+                        | LinkError::Refused(Refusal::Busy(_))),
+                    ) => StoreError::new(error),
+                    Err(error) => return Err(StoreError::new(error)),
+                }
+            }
+        };
+        if !std::mem::replace(&mut complained, true) {
+            tracing::warn!("waiting to join: {obstacle}");
+        }
+        bulletin.post(Standing::Joining(obstacle));
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
+
+/// The engine's address or, if that names every interface, the one that leads to the masters.
+async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, StoreError> {
+    let listening = engine.address().ok_or_else(|| StoreError::new("the store has stopped"))?;
+    let Some(anywhere) = listening.host().parse().ok().filter(IpAddr::is_unspecified) else {
+        return Ok(listening);
+    };
+    let masters = config.masters.clone();
+    let route = spawn_blocking(move || {
+        masters.as_slice().iter().find_map(|master| {
+            // Connecting a datagram socket picks the route and sends nothing.
+            let socket = UdpSocket::bind((anywhere, 0)).ok()?;
+            socket.connect((master.host(), master.port())).ok()?;
+            socket.local_addr().ok()
+        })
+    });
+    let local = route.await.ok().flatten().ok_or_else(|| {
+        StoreError(format!("there is no route to {}; check it, or set --advertise", config.masters))
+    })?;
+    Ok(SocketAddr::new(local.ip().to_canonical(), listening.port()).into())
+}
