@@ -3,24 +3,16 @@
 use hashbrown::HashMap;
 use kvmesh_protocol::Pin;
 
+use super::Paged;
 use super::groups::Groups;
-use super::paged::Paged;
-use super::queues::{ASIDE, COOLED, List, NodeId, Queues, SOFT};
-use super::{Arrival, Lru, Memo, NamespaceId, Policy, Scope, Shelf, Slot, Touch};
+use super::queues::{ASIDE, COOLED, List, NodeId, Queues, Reckoning, SOFT, list_for_stay};
+use super::{Arrival, Memo, Moment, NamespaceId, Policy, Reuse, Scope, Shelf, Slot, Touch};
 
-/// Due times have this many bits below the tick, which order the blocks of one prompt.
+/// Stamps have this many bits below the tick, which order the blocks of one prompt.
 const SUBTICK_BITS: u32 = 12;
 
-/// Lengths of stay, and sizes, are kept on a scale with this many steps to each doubling.
-const STEPS_PER_DOUBLING: f32 = 4.0;
-
-fn to_step(value: u64) -> u8 {
-    ((value as f32 + 1.0).log2() * STEPS_PER_DOUBLING).round() as u8
-}
-
-fn from_step(step: u8) -> u64 {
-    (f32::from(step) / STEPS_PER_DOUBLING).exp2() as u64 - 1
-}
+/// Sizes are kept in one byte, on a scale with this many steps to each doubling.
+const SIZE_STEPS_PER_DOUBLING: f32 = 4.0;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Object {
@@ -56,7 +48,7 @@ pub struct Evictor {
 
 impl Default for Evictor {
     fn default() -> Self {
-        Self::new(Box::new(Lru))
+        Self::new(Box::<Reuse>::default())
     }
 }
 
@@ -81,11 +73,15 @@ impl Evictor {
             let mut touches = Vec::with_capacity(run.len());
             for arrival in run {
                 self.admit(arrival);
-                touches.push(Touch { memo: self.objects[arrival.slot].memo, stay: 0 });
+                touches.push(Touch { memo: self.objects[arrival.slot].memo, stay: 1.0 });
             }
             let parent = run[0].parent.filter(|&parent| self.knows(parent));
             self.now += run.len() as u64;
-            self.policy.inserted(self.now, parent.map(|at| self.objects[at].memo), &mut touches);
+            self.policy.inserted(
+                self.moment(),
+                parent.map(|at| self.objects[at].memo),
+                &mut touches,
+            );
             self.schedule(parent, run.iter().map(|arrival| arrival.slot), &touches);
         }
     }
@@ -95,10 +91,10 @@ impl Evictor {
     /// the requests that reach them.
     pub fn used(&mut self, slots: &[Slot], missed: usize) {
         let slots: Vec<Slot> = slots.iter().copied().filter(|&slot| self.knows(slot)).collect();
-        let touch = |&slot: &Slot| Touch { memo: self.objects[slot].memo, stay: 0 };
+        let touch = |&slot: &Slot| Touch { memo: self.objects[slot].memo, stay: 1.0 };
         let mut touches: Vec<Touch> = slots.iter().map(touch).collect();
         self.now += slots.len() as u64;
-        self.policy.used(self.now, &mut touches, missed);
+        self.policy.used(self.moment(), &mut touches, missed);
         self.schedule(None, slots.into_iter(), &touches);
     }
 
@@ -154,8 +150,14 @@ impl Evictor {
     ///
     /// The answer stays the same until the object is evicted, unplaced, used, held or pinned.
     pub fn victim(&mut self, scope: Scope) -> Option<Slot> {
-        let node = self.coldest(scope, u128::MAX)?;
+        let node = self.coldest(scope, u64::MAX)?;
         Some(self.queues.slot(node))
+    }
+
+    /// Ranks the victims of different scopes: the lower leaves sooner. Values are comparable only
+    /// while no object is used or inserted.
+    pub fn due(&self, slot: Slot) -> u64 {
+        self.queues.warmth(slot, self.objects[slot].stay, self.reckoning())
     }
 
     /// The other members of a victim's group, except those that are held or more firmly pinned.
@@ -189,11 +191,12 @@ impl Evictor {
         self.stored += 1;
         self.objects[slot] = Object {
             memo: Memo { print: (arrival.key_hash >> 32) as u32, ..Memo::default() },
-            size_step: to_step(arrival.size),
+            stay: list_for_stay(1.0),
+            size_step: ((arrival.size as f32).log2() * SIZE_STEPS_PER_DOUBLING).round() as u8,
             state: State::Stored,
             ..Object::default()
         };
-        self.queues.due[slot] = 0;
+        self.queues.stamps[slot] = 0;
         if let Some(group) = arrival.group {
             self.groups.join(slot, group);
         }
@@ -224,31 +227,36 @@ impl Evictor {
         touches: &[Touch],
     ) {
         let chained = self.policy.follows_prompts();
+        let now = self.reckoning().now;
         for (slot, touch) in slots.zip(touches) {
-            let mut stay = to_step(touch.stay).min(COOLED - 1);
-            let mut due = (self.now + from_step(stay)) << SUBTICK_BITS;
-            // A pinned block is in no list that could place its child, and will outlast it anyway.
-            let ahead_of = parent.filter(|&parent| {
-                chained
-                    && parent != slot
-                    && self.objects[parent].pin == self.objects[slot].pin
-                    && self.queues.due[parent] <= due
-            });
-            if let Some(parent) = ahead_of {
-                stay = self.objects[parent].stay;
-                due = self.queues.due[parent].saturating_sub(1);
+            let (mut stay, mut stamp) = (list_for_stay(touch.stay), now);
+            let mut ahead_of = None;
+            // A parent with another pin is in no list that could place its child.
+            let follows = |&at: &Slot| at != slot && self.objects[at].pin == self.objects[slot].pin;
+            if let Some(parent) = parent.filter(|_| chained).filter(follows) {
+                // It starts colder than its parent and ages at least as fast, so it leaves first.
+                stay = stay.min(self.objects[parent].stay);
+                stamp = self.queues.stamps[parent].saturating_sub(1);
+                ahead_of = Some(parent);
             }
             let object = &mut self.objects[slot];
             (object.memo, object.stay) = (touch.memo, stay);
-            self.queues.due[slot] = due;
+            self.queues.stamps[slot] = stamp;
             self.refile(slot, ahead_of);
             parent = Some(slot);
         }
     }
 
-    fn coldest(&mut self, scope: Scope, lists: u128) -> Option<NodeId> {
+    fn reckoning(&self) -> Reckoning {
+        Reckoning {
+            now: self.now << SUBTICK_BITS,
+            by_stay: self.policy.is_confident(self.moment()),
+        }
+    }
+
+    fn coldest(&mut self, scope: Scope, lists: u64) -> Option<NodeId> {
         loop {
-            let node = self.queues.coldest(scope, lists)?;
+            let node = self.queues.coldest(scope, lists, self.reckoning())?;
             if self.objects[self.queues.slot(node)].state != State::Held {
                 return Some(node);
             }
@@ -269,7 +277,13 @@ impl Evictor {
         self.groups.leave(slot);
         self.stored -= 1;
         let memo = std::mem::take(&mut self.objects[slot]).memo;
-        self.policy.left(self.now, memo, evicted, self.stored);
+        if evicted {
+            self.policy.evicted(self.moment(), memo);
+        }
+    }
+
+    fn moment(&self) -> Moment {
+        Moment { now: self.now, stored: self.stored }
     }
 
     /// Stops counting a node as cooled, ahead of its move.
@@ -286,7 +300,7 @@ impl Evictor {
     }
 
     fn rough_size(&self, slot: Slot) -> u64 {
-        from_step(self.objects[slot].size_step).max(1)
+        (f32::from(self.objects[slot].size_step) / SIZE_STEPS_PER_DOUBLING).exp2() as u64
     }
 
     fn list_for(&self, slot: Slot) -> List {

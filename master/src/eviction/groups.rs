@@ -3,8 +3,8 @@
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
+use super::Paged;
 use super::Slot;
-use super::paged::Paged;
 
 /// The most siblings that leave together, which bounds the work for one victim. Later members of a
 /// larger group are treated as single objects.

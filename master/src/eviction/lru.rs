@@ -1,6 +1,6 @@
 //! Least recently used: the yardstick for other policies.
 
-use super::{Memo, Policy, Touch};
+use super::{Memo, Moment, Policy, Touch};
 
 /// Gives every object the same stay, so the one that was used longest ago goes first.
 #[derive(Clone, Copy, Debug, Default)]
@@ -11,7 +11,7 @@ impl Policy for Lru {
         false
     }
 
-    fn used(&mut self, _now: u64, _run: &mut [Touch], _missed: usize) {}
+    fn used(&mut self, _at: Moment, _run: &mut [Touch], _missed: usize) {}
 
-    fn inserted(&mut self, _now: u64, _parent: Option<Memo>, _run: &mut [Touch]) {}
+    fn inserted(&mut self, _at: Moment, _parent: Option<Memo>, _run: &mut [Touch]) {}
 }

@@ -13,14 +13,21 @@ mod lru;
 mod paged;
 mod policy;
 mod queues;
+mod reuse;
 mod saved;
+mod simulation;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod workloads;
 
 pub use evictor::Evictor;
 pub use lru::Lru;
-pub use policy::{Memo, Policy, Touch};
+pub(crate) use paged::Paged;
+pub use policy::{Memo, Moment, Policy, Touch};
+pub use reuse::Reuse;
 pub use saved::Saved;
+pub use simulation::Simulation;
 
 /// An object's place in the catalog. Slots are dense, below 2^31, and may be reused.
 pub type Slot = u32;

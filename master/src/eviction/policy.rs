@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Saved;
+
 /// What a policy remembers of one object. The evictor stores it and never looks inside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memo {
@@ -15,20 +17,31 @@ pub struct Memo {
     pub(super) uses: u8,
 }
 
+/// The pool at the time of a call.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    /// The ticks so far.
+    pub now: u64,
+    /// The objects in the pool.
+    pub stored: u64,
+}
+
 /// One object of a request.
 #[derive(Clone, Copy, Debug)]
 pub struct Touch {
     /// What the policy left here last time, to be updated. A new object has only its print.
     pub memo: Memo,
-    /// The policy's answer: how many ticks the object deserves to stay if it is not used again.
-    pub stay: u64,
+    /// The policy's answer: how long the object deserves to stay if it is not used again, as a
+    /// multiple of what LRU would give it. It starts as 1.
+    pub stay: f32,
 }
 
 /// Decides how long objects deserve to stay.
 ///
 /// Time is counted in ticks, one for each object used or inserted. The victim is the object whose
-/// stay ends first, whether or not it has ended, so only differences between stays matter, and
-/// equal stays give LRU. Stays are rounded to within a tenth.
+/// age is the largest multiple of its stay. So only ratios matter, equal stays give LRU, and one
+/// order suits a whole pool, a small tier or a tight quota. Stays are rounded to within a tenth,
+/// and kept between 1/64 and 64.
 ///
 /// A policy is a pure function of the calls that it gets. Each call costs constant amortised time
 /// for each object named, no call takes time that grows with the number stored, and memory is at
@@ -39,16 +52,22 @@ pub trait Policy: Send {
     fn follows_prompts(&self) -> bool;
 
     /// One request used these stored objects, in prompt order, and asked for `missed` more.
-    fn used(&mut self, now: u64, run: &mut [Touch], missed: usize);
+    fn used(&mut self, at: Moment, run: &mut [Touch], missed: usize);
 
     /// One request stored these objects, each extending the one before it, and the first `parent`.
-    fn inserted(&mut self, now: u64, parent: Option<Memo>, run: &mut [Touch]);
+    fn inserted(&mut self, at: Moment, parent: Option<Memo>, run: &mut [Touch]);
 
-    /// An object is gone, and `stored` remain. `evicted` tells want of space from other causes.
-    fn left(&mut self, _now: u64, _memo: Memo, _evicted: bool, _stored: u64) {}
+    /// Whether stays are to be heeded at present. While they are not, age alone decides, so a policy
+    /// that finds itself wrong need not wait for the stays that it gave to run out.
+    fn is_confident(&self, _at: Moment) -> bool {
+        true
+    }
+
+    /// An object is gone for want of space.
+    fn evicted(&mut self, _at: Moment, _memo: Memo) {}
 
     /// What it has learnt, in pieces of bounded size. The call is quick; the pieces are made later.
-    fn save(&self) -> Box<dyn Iterator<Item = Vec<u8>> + Send> {
+    fn save(&self) -> Saved {
         Box::new(std::iter::empty())
     }
 

@@ -1,23 +1,49 @@
-//! Replicas in the order in which they are due to leave.
+//! Replicas in the order in which they should leave.
 //!
 //! Each replica is a node in one *cell*: those of one namespace on one shelf. A cell has a list for
-//! each length of stay. Objects with equal stays fall due in the order of their uses, so appending
+//! each length of stay. Objects with equal stays grow cold in the order of their uses, so appending
 //! keeps a list sorted, and a cell's coldest object is the head of one of its lists.
 
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use super::paged::Paged;
+use super::Paged;
 use super::{NamespaceId, Scope, Shelf, Slot};
 
 /// Names a list within a cell. Those below [`COOLED`] are for lengths of stay.
 pub type List = u8;
 /// Replicas that were offered for demotion. They leave first.
-pub const COOLED: List = 126;
+pub const COOLED: List = LONGEST + 1;
 /// Replicas under a soft pin. They leave last.
-pub const SOFT: List = 127;
+pub const SOFT: List = COOLED + 1;
 /// In no list, and so never a victim.
-pub const ASIDE: List = 128;
+pub const ASIDE: List = SOFT + 1;
+
+/// Each stay is a quarter of a doubling longer than the one before.
+const LISTS_PER_DOUBLING: f32 = 4.0;
+/// The list for the stay that LRU gives.
+const USUAL: List = 24;
+/// The list for the longest stay.
+pub const LONGEST: List = 2 * USUAL;
+
+pub fn list_for_stay(stay: f32) -> List {
+    ((stay.log2() * LISTS_PER_DOUBLING + f32::from(USUAL)).round() as List).min(LONGEST)
+}
+
+/// How fast the objects of a list grow cold, on an arbitrary scale.
+fn pace(list: List) -> f64 {
+    const QUARTERS: [f64; 4] = [1.0, 0.841, 0.707, 0.595];
+    QUARTERS[list as usize % 4] * f64::from(1 << (ASIDE / 4 - list / 4))
+}
+
+/// How to tell which of two objects is colder.
+#[derive(Clone, Copy)]
+pub struct Reckoning {
+    /// The stamp of the present.
+    pub now: u64,
+    /// Whether stays count, or age alone.
+    pub by_stay: bool,
+}
 
 /// A slot's first replica has the slot's number, and further ones have this bit set.
 pub type NodeId = u32;
@@ -67,7 +93,7 @@ struct Cell {
     positions: [usize; 2],
     nodes: u32,
     /// A bit for each list that is not empty.
-    occupied: u128,
+    occupied: u64,
     /// Each list's head and tail.
     ends: [(NodeId, NodeId); ASIDE as usize],
 }
@@ -95,8 +121,8 @@ const CELLS_COMPARED: usize = 8;
 /// All the lists.
 #[derive(Default)]
 pub struct Queues {
-    /// When each slot is due to leave.
-    pub due: Paged<u64>,
+    /// When each slot was last used.
+    pub stamps: Paged<u64>,
     first: Paged<Node>,
     /// Each slot's second node, or 0.
     second: Paged<NodeId>,
@@ -197,7 +223,7 @@ impl Queues {
         let home = (cell as u32) << 8 | u32::from(list);
         let neighbour = ahead_of
             .and_then(|slot| self.nodes(slot).into_iter().find(|&at| self.node(at).home == home));
-        let next = neighbour.unwrap_or_else(|| self.successor(cell, list, self.due_of(id)));
+        let next = neighbour.unwrap_or_else(|| self.successor(cell, list, self.stamp_of(id)));
         let previous = match next {
             NIL => self.cells[cell].ends[list as usize].1,
             next => self.node(next).previous,
@@ -208,19 +234,19 @@ impl Queues {
     }
 
     /// The node that should leave `scope` first, among the lists whose bits are set in `lists`.
-    pub fn coldest(&mut self, scope: Scope, lists: u128) -> Option<NodeId> {
+    pub fn coldest(&mut self, scope: Scope, lists: u64, at: Reckoning) -> Option<NodeId> {
         let cells = self.scopes.get(&scope)?;
         let count = cells.all.len();
-        let at = |position: usize| {
-            Some((self.coldest_in(cells.all[position % count], lists)?, position % count))
+        let first_of = |position: usize| {
+            Some((self.coldest_in(cells.all[position % count], lists, at)?, position % count))
         };
-        let mut best = if count > CELLS_COMPARED { at(cells.winner) } else { None };
+        let mut best = if count > CELLS_COMPARED { first_of(cells.winner) } else { None };
         let mut searched = 0;
         // A soft pin gives way only when no cell has anything else.
         while searched < count
             && (searched < CELLS_COMPARED || best.is_none_or(|((soft, ..), _)| soft))
         {
-            best = best.into_iter().chain(at(cells.turn + searched)).min();
+            best = best.into_iter().chain(first_of(cells.turn + searched)).min();
             searched += 1;
         }
         let ((.., id), winner) = best?;
@@ -229,38 +255,50 @@ impl Queues {
         Some(id)
     }
 
-    /// A cell's first node, after what orders it: soft-pinned, not cooled, and when it is due.
-    fn coldest_in(&self, cell: usize, lists: u128) -> Option<(bool, bool, u64, NodeId)> {
+    /// Falls with a slot's age, at the pace of `list`.
+    pub fn warmth(&self, slot: Slot, list: List, at: Reckoning) -> u64 {
+        let pace = pace(if at.by_stay { list } else { USUAL });
+        // The bits of positive floats are ordered as their values are.
+        !(at.now.saturating_sub(self.stamps[slot]) as f64 * pace).to_bits()
+    }
+
+    /// A cell's first node, after what orders it: soft-pinned, not cooled, and its warmth.
+    fn coldest_in(
+        &self,
+        cell: usize,
+        lists: u64,
+        at: Reckoning,
+    ) -> Option<(bool, bool, u64, NodeId)> {
         let cell = &self.cells[cell];
         let mut remaining = cell.occupied & lists;
         std::iter::from_fn(|| {
             let list = (remaining != 0).then(|| remaining.trailing_zeros() as List)?;
             remaining &= remaining - 1;
             let head = cell.ends[list as usize].0;
-            Some((list == SOFT, list != COOLED, self.due_of(head), head))
+            Some((list == SOFT, list != COOLED, self.warmth(self.slot(head), list, at), head))
         })
         .min()
     }
 
-    /// The node before which one that is due at `due` goes, or `NIL` for the end.
-    fn successor(&self, cell: usize, list: List, due: u64) -> NodeId {
+    /// The node before which one with this stamp goes, or `NIL` for the end.
+    fn successor(&self, cell: usize, list: List, stamp: u64) -> NodeId {
         let (head, tail) = self.cells[cell].ends[list as usize];
         // Cooled replicas leave in the order in which their copies were begun.
-        if head == NIL || list == COOLED || due >= self.due_of(tail) {
+        if head == NIL || list == COOLED || stamp >= self.stamp_of(tail) {
             return NIL;
         }
-        if due <= self.due_of(head) {
+        if stamp <= self.stamp_of(head) {
             return head;
         }
         let mut next = tail;
         for _ in 0..MAX_WALK {
             let previous = self.node(next).previous;
-            if self.due_of(previous) <= due {
+            if self.stamp_of(previous) <= stamp {
                 return next;
             }
             next = previous;
         }
-        if due - self.due_of(head) < self.due_of(next) - due { head } else { next }
+        if stamp - self.stamp_of(head) < self.stamp_of(next) - stamp { head } else { next }
     }
 
     /// Makes two nodes neighbours. `NIL` stands for an end of the list.
@@ -319,8 +357,8 @@ impl Queues {
         }
     }
 
-    fn due_of(&self, id: NodeId) -> u64 {
-        self.due[self.slot(id)]
+    fn stamp_of(&self, id: NodeId) -> u64 {
+        self.stamps[self.slot(id)]
     }
 
     fn node(&self, id: NodeId) -> Node {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::evictor::State;
 use super::paged::PAGE_ENTRIES;
-use super::queues::COOLED;
+use super::queues::LONGEST;
 use super::{Arrival, Evictor, Memo, Slot};
 
 /// An evictor's state at one moment, as pieces of under 1 MiB that are encoded on demand.
@@ -24,7 +24,7 @@ struct SavedObjects {
 #[derive(Serialize, Deserialize)]
 struct SavedObject {
     slot: Slot,
-    due: u64,
+    stamp: u64,
     stay: u8,
     memo: Memo,
     group: u64,
@@ -36,14 +36,14 @@ impl Evictor {
     /// To read it back, call on a new evictor: [`Evictor::restored`] (and [`Evictor::set_pin`]) for
     /// every object, [`Evictor::load`] for every piece, then [`Evictor::loaded`].
     pub fn save(&self) -> Saved {
-        let (objects, due) = (self.objects.clone(), self.queues.due.clone());
+        let (objects, stamps) = (self.objects.clone(), self.queues.stamps.clone());
         let (groups, now) = (self.groups.by_slot().clone(), self.now);
         let pages = (0..objects.end()).step_by(PAGE_ENTRIES).map(move |start| {
             let objects = (start..start + PAGE_ENTRIES as Slot)
                 .filter(|&slot| objects[slot].state != State::Absent)
                 .map(|slot| SavedObject {
                     slot,
-                    due: due[slot],
+                    stamp: stamps[slot],
                     stay: objects[slot].stay,
                     memo: objects[slot].memo,
                     group: groups[slot],
@@ -76,7 +76,8 @@ impl Evictor {
     /// and not to serving.
     pub fn loaded(&mut self) {
         let known = (0..self.objects.end()).filter(|&slot| self.knows(slot));
-        let mut order: Vec<(u64, Slot)> = known.map(|slot| (self.queues.due[slot], slot)).collect();
+        let mut order: Vec<(u64, Slot)> =
+            known.map(|slot| (self.queues.stamps[slot], slot)).collect();
         order.sort_unstable();
         for &(_, slot) in &order {
             self.queues.nodes(slot).into_iter().for_each(|node| self.queues.set_aside(node));
@@ -88,11 +89,11 @@ impl Evictor {
 
     fn load_objects(&mut self, saved: SavedObjects) {
         self.now = saved.now;
-        for SavedObject { slot, due, stay, memo, group } in saved.objects {
+        for SavedObject { slot, stamp, stay, memo, group } in saved.objects {
             if self.knows(slot) {
-                self.queues.due[slot] = due;
+                self.queues.stamps[slot] = stamp;
                 let object = &mut self.objects[slot];
-                (object.memo, object.stay) = (memo, stay.min(COOLED - 1));
+                (object.memo, object.stay) = (memo, stay.min(LONGEST));
                 if group != 0 {
                     self.groups.join(slot, group);
                 }

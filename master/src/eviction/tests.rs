@@ -140,3 +140,86 @@ fn a_victim_is_found_exactly_when_one_may_leave() {
         assert_eq!(victim.map(is_soft), models.values().filter(may_leave).map(is_soft).min());
     }
 }
+
+/// The hit rate over `prompts`, in points.
+fn hit_rate(pool: &mut Simulation, prompts: &[Vec<u64>]) -> f64 {
+    let hits: usize = prompts.iter().map(|prompt| pool.request(prompt)).sum();
+    100.0 * hits as f64 / prompts.iter().map(Vec::len).sum::<usize>() as f64
+}
+
+fn gain_over_lru(prompts: &[Vec<u64>], capacity: usize) -> f64 {
+    let rate = |evictor| hit_rate(&mut Simulation::new(evictor, capacity), prompts);
+    rate(Evictor::default()) - rate(Evictor::new(Box::new(Lru)))
+}
+
+fn workload(name: &str) -> Vec<Vec<u64>> {
+    workloads::all(1).into_iter().find(|workload| workload.0 == name).unwrap().1
+}
+
+#[test]
+fn the_default_policy_does_not_fall_behind_lru_on_any_shape_of_workload() {
+    for (name, prompts) in workloads::all(1) {
+        for capacity in [300, 1000, 3000] {
+            let gain = gain_over_lru(&prompts, capacity);
+            println!("{name}, {capacity} blocks: {gain:+.2}");
+            assert!(gain > -0.3, "{name}: {gain:.2} points with {capacity} blocks");
+        }
+    }
+}
+
+#[test]
+fn the_default_policy_learns_what_each_workload_rewards() {
+    for name in ["conversations", "shared documents", "scans", "read once"] {
+        let gain = gain_over_lru(&workload(name), 1000);
+        assert!(gain > 4.0, "{name}: {gain:.2} points");
+    }
+}
+
+#[test]
+fn a_block_is_never_left_without_its_parent() {
+    for name in ["conversations", "shared documents", "agents"] {
+        let prompts = workload(name);
+        let mut pool = Simulation::new(Evictor::default(), 700);
+        for batch in prompts.chunks(100) {
+            hit_rate(&mut pool, batch);
+            for pair in batch.iter().flat_map(|prompt| prompt.windows(2)) {
+                assert!(pool.slot(&pair[0]).is_some() || pool.slot(&pair[1]).is_none(), "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn what_was_learnt_survives_a_snapshot() {
+    let prompts = workload("shared documents");
+    let (before, after) = prompts.split_at(prompts.len() - 500);
+    let rate_after = |takeover: fn(&Evictor, &mut Evictor)| {
+        let mut pool = Simulation::new(Evictor::default(), 1000);
+        hit_rate(&mut pool, before);
+        let mut next = Evictor::default();
+        let stored = (0..1000).filter(|&slot| pool.evictor.knows(slot));
+        stored.for_each(|slot| next.restored(&arrival(slot)));
+        takeover(&pool.evictor, &mut next);
+        next.loaded();
+        pool.evictor = next;
+        hit_rate(&mut pool, after)
+    };
+    let mut undisturbed = Simulation::new(Evictor::default(), 1000);
+    hit_rate(&mut undisturbed, before);
+    let undisturbed = hit_rate(&mut undisturbed, after);
+    let loaded = rate_after(|old, new| old.save().for_each(|piece| new.load(&piece)));
+    let forgotten = rate_after(|_, _| {});
+    assert!(loaded > undisturbed - 1.0, "{loaded} against {undisturbed}");
+    assert!(loaded > forgotten + 4.0, "{loaded} against {forgotten}");
+}
+
+#[test]
+fn history_stays_bounded_however_many_blocks_pass() {
+    let mut pool = Simulation::new(Evictor::default(), 1000);
+    for first in (0..1_000_000).step_by(500) {
+        pool.request(&(first..first + 500).collect::<Vec<_>>());
+    }
+    let pieces: Vec<usize> = pool.evictor.save().map(|piece| piece.len()).collect();
+    assert!(pieces.iter().all(|&bytes| bytes < 1 << 20), "{pieces:?}");
+    assert!(pieces.iter().sum::<usize>() < 4 << 20, "{pieces:?}");
+}

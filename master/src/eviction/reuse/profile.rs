@@ -1,0 +1,126 @@
+//! What a master can tell about one use of a block. Nothing here says which signs are good: that
+//! is learnt.
+
+use crate::eviction::{Memo, Touch};
+
+/// The traits of a profile.
+pub const TRAITS: usize = 7;
+/// The values that a trait can take.
+pub const VALUES: usize = 128;
+/// The values that the first and coarsest trait can take.
+pub const KINDS: usize = 4;
+
+/// Uses are counted up to this.
+pub const MAX_USES: u8 = 31;
+/// [`MAX_USES`] on the coarser scale of a profile.
+const OFTEN: u8 = 7;
+/// A memo's class has this many bits for the distance to the prompt's end at the last use, and
+/// above them as many for the use before.
+pub const CLASS_BITS: u32 = 2;
+const FAR_FROM_END: u8 = (1 << CLASS_BITS) - 1;
+
+/// One use of a block. Counts are on logarithmic scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// Its earlier uses.
+    uses: u8,
+    /// The time since the last of them.
+    gap: u8,
+    /// It ends the prompt, so it may be a partial block.
+    last: bool,
+    /// The blocks around it that have the same past.
+    alike: u8,
+    /// How many blocks the request adds to what was known.
+    added: u8,
+    /// The earlier uses of the *anchor*, the last known block of the prompt: few for a
+    /// conversation, many for a system prompt.
+    anchor_uses: u8,
+    /// How far the anchor was from the end of its last prompt: near when a conversation goes on,
+    /// far when a new one branches off.
+    anchor_to_end: u8,
+}
+
+/// Calls `visit` for each block of a request, with its profile and the number of blocks that are
+/// likely to share its fate, and then counts the use in its memo.
+pub fn describe(
+    now: u64,
+    parent: Option<Memo>,
+    run: &mut [Touch],
+    missed: usize,
+    mut visit: impl FnMut(&mut Touch, Profile, usize),
+) {
+    let added = missed + run.iter().filter(|touch| touch.memo.uses == 0).count();
+    let anchor = run.iter().map(|touch| touch.memo).rfind(|memo| memo.uses > 0);
+    // The lookup before this put has already counted a use of the parent.
+    let anchor = anchor.or(parent.map(before_last_use)).unwrap_or_default();
+    let mut to_end = run.len() + missed;
+    let past = |touch: &Touch| (touch.memo.uses, touch.memo.used_at);
+    for stretch in run.chunk_by_mut(|one, next| past(one) == past(next)) {
+        let (alike, (uses, used_at)) = (stretch.len(), past(&stretch[0]));
+        let gap = if uses == 0 { 0 } else { (now as u32).wrapping_sub(used_at) };
+        let profile = Profile {
+            uses: on_scale_of_uses(uses),
+            gap: doublings(gap as usize, 31),
+            last: false,
+            alike: doublings(alike, 9),
+            added: doublings(added, 8),
+            anchor_uses: on_scale_of_uses(anchor.uses),
+            anchor_to_end: anchor.class & FAR_FROM_END,
+        };
+        for touch in stretch {
+            to_end -= 1;
+            match to_end {
+                0 => visit(touch, Profile { last: true, ..profile }, 1),
+                _ => visit(touch, profile, alike),
+            }
+            touch.memo.class = touch.memo.class << CLASS_BITS | doublings(to_end, FAR_FROM_END);
+            touch.memo.uses = uses.saturating_add(1).min(MAX_USES);
+            touch.memo.used_at = now as u32;
+        }
+    }
+}
+
+impl Profile {
+    /// The values that the model weighs. Most are crossed with the first, since a sign may mean
+    /// one thing for a new block and another for a popular one.
+    pub fn traits(self) -> [u8; TRAITS] {
+        let kind = match (self.last, self.uses) {
+            (true, _) => 3,
+            (_, 0) => 0,
+            (_, OFTEN) => 2,
+            _ => 1,
+        };
+        let goes_on = u8::from((1..OFTEN).contains(&self.anchor_uses));
+        [
+            kind,
+            self.uses * 2 + u8::from(self.last),
+            kind * 32 + self.gap,
+            kind * 32 + self.alike,
+            kind * 32 + self.added,
+            kind * 32 + goes_on * 16 + self.added,
+            kind * 32 + self.anchor_uses * 4 + self.anchor_to_end,
+        ]
+    }
+
+    pub fn hash(self) -> usize {
+        xxhash_rust::xxh3::xxh3_64(&self.traits()) as usize
+    }
+}
+
+fn before_last_use(memo: Memo) -> Memo {
+    let uses = if memo.uses == MAX_USES { MAX_USES } else { memo.uses.saturating_sub(1) };
+    Memo { uses, class: memo.class >> CLASS_BITS, ..memo }
+}
+
+/// 0 for 0, 1 for 1, 2 for 2 and 3, and so on up to `most`.
+fn doublings(value: usize, most: u8) -> u8 {
+    ((usize::BITS - value.leading_zeros()) as u8).min(most)
+}
+
+fn on_scale_of_uses(uses: u8) -> u8 {
+    match uses {
+        0..4 => uses,
+        MAX_USES.. => OFTEN,
+        _ => 1 + doublings(uses.into(), 5),
+    }
+}
