@@ -1,2 +1,3 @@
 //! The Raft-replicated catalog of kvmesh.
 pub mod eviction;
+pub mod state;

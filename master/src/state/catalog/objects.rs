@@ -1,0 +1,226 @@
+//! The table of objects: a slab of copy-on-write pages, and an index by key.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+
+use super::{Object, require};
+use crate::eviction::{NamespaceId, Slot};
+use crate::state::StateError;
+
+/// The most objects in one catalog.
+pub const MAX_OBJECTS: u64 = 1 << 31;
+
+/// Small, because the first write to a page after a snapshot copies it.
+const PAGE_SLOTS: Slot = u128::BITS;
+
+/// A hash table grows by moving all its entries, so the index is many small ones.
+const SHARD_BITS: u32 = 10;
+
+/// A page that runs out of room for keys gets room for at least this many more.
+const SPARE_KEYS: usize = 8;
+
+#[derive(Clone, Default)]
+struct Cell {
+    object: Option<Object>,
+    /// Its key's bytes in the page. A vacant cell keeps them for its next key.
+    key_at: u32,
+    key_length: u32,
+}
+
+#[derive(Clone)]
+struct Page {
+    cells: [Cell; PAGE_SLOTS as usize],
+    occupied: u128,
+    /// One allocation for each key would cost a third more.
+    keys: Vec<u8>,
+}
+
+impl Page {
+    fn blank() -> Self {
+        Self { cells: std::array::from_fn(|_| Cell::default()), occupied: 0, keys: Vec::new() }
+    }
+
+    fn entry(&self, at: usize) -> Option<(&[u8], &Object)> {
+        let Cell { object, key_at, key_length } = &self.cells[at];
+        let object = object.as_ref()?;
+        Some((&self.keys[*key_at as usize..][..*key_length as usize], object))
+    }
+
+    fn fill(&mut self, at: usize, key: &[u8], object: Object) {
+        let mut key_at = self.cells[at].key_at as usize;
+        if key.len() <= self.cells[at].key_length as usize {
+            self.keys[key_at..][..key.len()].copy_from_slice(key);
+        } else {
+            if self.keys.capacity() - self.keys.len() < key.len() {
+                self.repack(key.len() * SPARE_KEYS.max(self.occupied.count_zeros() as usize));
+            }
+            key_at = self.keys.len();
+            self.keys.extend_from_slice(key);
+        }
+        self.cells[at] =
+            Cell { object: Some(object), key_at: key_at as u32, key_length: key.len() as u32 };
+        self.occupied |= 1 << at;
+    }
+
+    fn repack(&mut self, spare_bytes: usize) {
+        let live = self.cells.iter().filter(|cell| cell.object.is_some());
+        let live_bytes: usize = live.map(|cell| cell.key_length as usize).sum();
+        let mut keys = Vec::with_capacity(live_bytes + spare_bytes);
+        for cell in &mut self.cells {
+            if cell.object.is_none() {
+                cell.key_length = 0;
+            }
+            let key = &self.keys[cell.key_at as usize..][..cell.key_length as usize];
+            cell.key_at = keys.len() as u32;
+            keys.extend_from_slice(key);
+        }
+        self.keys = keys;
+    }
+}
+
+/// It has enough of the key's hash to move without reading the object.
+#[derive(Clone, Copy)]
+struct Indexed {
+    slot: Slot,
+    print: u32,
+}
+
+fn spread(print: u32) -> u64 {
+    u64::from(print) << 32 | u64::from(print)
+}
+
+fn shard(hash: u64) -> usize {
+    (hash >> (u64::BITS - SHARD_BITS)) as usize
+}
+
+fn split(slot: Slot) -> (usize, usize) {
+    ((slot / PAGE_SLOTS) as usize, (slot % PAGE_SLOTS) as usize)
+}
+
+pub struct Objects {
+    pages: Vec<Arc<Page>>,
+    pages_with_room: BTreeSet<usize>,
+    index: Vec<HashTable<Indexed>>,
+    count: u64,
+}
+
+impl Objects {
+    pub fn new() -> Self {
+        let index = vec![HashTable::new(); 1 << SHARD_BITS];
+        Self { pages: Vec::new(), pages_with_room: BTreeSet::new(), index, count: 0 }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// A slot above all that were ever used.
+    pub fn end(&self) -> Slot {
+        self.pages.len() as Slot * PAGE_SLOTS
+    }
+
+    /// The key and object in a slot.
+    pub fn entry(&self, slot: Slot) -> Option<(&[u8], &Object)> {
+        let (page, at) = split(slot);
+        self.pages.get(page)?.entry(at)
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&Object> {
+        let (page, at) = split(slot);
+        self.pages.get(page)?.cells[at].object.as_ref()
+    }
+
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Object> {
+        let (page, at) = split(slot);
+        Arc::make_mut(self.pages.get_mut(page)?).cells[at].object.as_mut()
+    }
+
+    pub fn find(&self, namespace: NamespaceId, hash: u64, key: &[u8]) -> Option<Slot> {
+        self.find_where(hash, |found, object| object.namespace == namespace && found == key)
+    }
+
+    /// An object that is filed under `hash` and that `matches`.
+    pub fn find_where(&self, hash: u64, matches: impl Fn(&[u8], &Object) -> bool) -> Option<Slot> {
+        let print = hash as u32;
+        let is_it = |entry: &Indexed| {
+            entry.print == print
+                && self.entry(entry.slot).is_some_and(|(key, object)| matches(key, object))
+        };
+        self.index[shard(hash)].find(spread(print), is_it).map(|entry| entry.slot)
+    }
+
+    /// The vacant slots, lowest first.
+    pub fn vacancies(&self) -> impl Iterator<Item = Slot> {
+        let within = self.pages_with_room.iter().flat_map(|&page| {
+            let mut vacant = !self.pages[page].occupied;
+            std::iter::from_fn(move || {
+                let at = (vacant != 0).then(|| vacant.trailing_zeros())?;
+                vacant &= vacant - 1;
+                Some(page as Slot * PAGE_SLOTS + at)
+            })
+        });
+        within.chain(self.end()..)
+    }
+
+    pub fn grow_to(&mut self, end: Slot) -> Result<(), StateError> {
+        require(u64::from(end) <= MAX_OBJECTS, "there are too many slots")?;
+        let pages = self.pages.len()..end.div_ceil(PAGE_SLOTS) as usize;
+        if !pages.is_empty() {
+            self.pages.resize(pages.end, Arc::new(Page::blank()));
+            self.pages_with_room.extend(pages);
+        }
+        Ok(())
+    }
+
+    pub fn insert(
+        &mut self,
+        slot: Slot,
+        hash: u64,
+        key: &[u8],
+        object: Object,
+    ) -> Result<(), StateError> {
+        let (number, at) = split(slot);
+        require(number <= self.pages.len() && self.get(slot).is_none(), "a slot is not vacant")?;
+        require(self.find(object.namespace, hash, key).is_none(), "a key is stored twice")?;
+        self.grow_to(slot + 1)?;
+        let page = Arc::make_mut(&mut self.pages[number]);
+        page.fill(at, key, object);
+        if page.occupied == u128::MAX {
+            self.pages_with_room.remove(&number);
+        }
+        let entry = Indexed { slot, print: hash as u32 };
+        self.index[shard(hash)].insert_unique(spread(entry.print), entry, |it| spread(it.print));
+        self.count += 1;
+        Ok(())
+    }
+
+    /// Takes out the object that is filed under `hash` in an occupied slot.
+    pub fn remove(&mut self, slot: Slot, hash: u64) -> Object {
+        let entry = self.index[shard(hash)].find_entry(spread(hash as u32), |it| it.slot == slot);
+        entry.ok().expect("every object is in the index").remove();
+        let (number, at) = split(slot);
+        let page = Arc::make_mut(&mut self.pages[number]);
+        if page.occupied == u128::MAX {
+            self.pages_with_room.insert(number);
+        }
+        page.occupied &= !(1 << at);
+        self.count -= 1;
+        page.cells[at].object.take().expect("the index names occupied slots")
+    }
+
+    /// The objects as they are now, each passed through `view` when it is asked for. A page is let
+    /// go as soon as it has been read.
+    pub fn frozen<T>(
+        &self,
+        view: fn(Slot, &[u8], &Object) -> T,
+    ) -> impl Iterator<Item = T> + Send + use<T> {
+        self.pages.clone().into_iter().zip(0..).flat_map(move |(page, number): (_, Slot)| {
+            (0..PAGE_SLOTS).filter_map(move |at| {
+                let (key, object) = page.entry(at as usize)?;
+                Some(view(number * PAGE_SLOTS + at, key, object))
+            })
+        })
+    }
+}
