@@ -241,10 +241,11 @@ async fn offer(
     }
 }
 
-/// The engine's address or, if that names every interface, the one that leads to the masters.
+/// The engine's address or, if it listens on every interface, the one that leads to the masters.
 async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, StoreError> {
     let listening = engine.address().ok_or_else(|| StoreError::new("the store has stopped"))?;
-    let Some(anywhere) = listening.host().parse().ok().filter(IpAddr::is_unspecified) else {
+    let anywhere = config.listen.host().parse().ok().filter(IpAddr::is_unspecified);
+    let Some(anywhere) = anywhere.filter(|_| config.advertise.is_none()) else {
         return Ok(listening);
     };
     let masters = config.masters.clone();
