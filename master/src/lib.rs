@@ -1,3 +1,28 @@
 //! The Raft-replicated catalog of kvmesh.
+//!
+//! A [`Master`] knows where every object is and decides where new ones go. It never sees their
+//! bytes. It runs alone, or as one of three or five that replace a failed leader by themselves.
+//!
+//! ```
+//! use kvmesh_master::{Master, MasterConfig};
+//!
+//! let master = Master::start(MasterConfig::new("127.0.0.1:0".parse()?))?;
+//! assert_ne!(master.address().port(), 0);
+//! master.stop();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod config;
+mod error;
 pub mod eviction;
+mod master;
+mod metrics;
+mod node;
+mod server;
 pub mod state;
+mod storage;
+
+pub use config::MasterConfig;
+pub use error::MasterError;
+pub use master::Master;
+pub use state::{EvictionPolicy, Settings};

@@ -1,0 +1,98 @@
+//! How a master is set up.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use kvmesh_protocol::wire::{Address, Trust};
+use kvmesh_protocol::{MasterId, Member};
+
+use crate::node::{MAX_MEMBERS, is_dialable};
+use crate::{MasterError, Settings};
+
+/// What [`Master::start`](crate::Master::start) needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MasterConfig {
+    /// Where it listens for clients, stores and other masters. A lone master may ask for port 0.
+    pub listen: Address,
+    /// Its id in the group. An id belongs to one data directory for ever.
+    pub id: MasterId,
+    /// The founding group, this master included; empty for a lone master. Once the data directory
+    /// has a group, this only says where those members listen now.
+    pub peers: Vec<Member>,
+    /// Starts empty, and waits to be added to a running group.
+    pub join: bool,
+    /// Where the log and snapshots are kept. A lone master without one keeps nothing.
+    pub data_dir: Option<PathBuf>,
+    /// Where to serve metrics, health checks and the status page.
+    pub http: Option<Address>,
+    /// Whom it talks to.
+    pub trust: Trust,
+    /// What it decides by while it leads.
+    pub settings: Settings,
+    /// A snapshot replaces the log on disk once that has this many bytes, and half as many as the
+    /// last snapshot.
+    pub snapshot_after_bytes: u64,
+    /// How much of the log stays in memory for a member that is away. One that misses more is sent
+    /// a snapshot.
+    pub retained_log_bytes: u64,
+}
+
+impl MasterConfig {
+    /// A lone master that keeps its catalog in memory.
+    pub fn new(listen: Address) -> Self {
+        Self {
+            listen,
+            id: 1,
+            peers: Vec::new(),
+            join: false,
+            data_dir: None,
+            http: None,
+            trust: Trust::default(),
+            settings: Settings::default(),
+            snapshot_after_bytes: 64 << 20,
+            retained_log_bytes: 32 << 20,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), MasterError> {
+        let refuse = |problem: String| Err(MasterError::Config(problem));
+        let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+        for Member { id, address } in &self.peers {
+            if !ids.insert(*id) {
+                return refuse(format!("--peers names master {id} twice; give each its own id"));
+            }
+            if !addresses.insert(address) {
+                return refuse(format!("--peers names {address} twice; give each its own address"));
+            }
+            if !is_dialable(address) {
+                return refuse(format!(
+                    "--peers gives master {id} the address {address}, which nobody can connect \
+                     to; name its host and port"
+                ));
+            }
+        }
+        if self.id == 0 || ids.contains(&0) {
+            return refuse("a master cannot have id 0; count from 1".into());
+        }
+        if ids.len() > MAX_MEMBERS {
+            return refuse(format!("a group has at most {MAX_MEMBERS} masters; use 3 or 5"));
+        }
+        if !self.join && !ids.is_empty() && !ids.contains(&self.id) {
+            return refuse(format!(
+                "--peers does not name this master, {}; correct --id, or pass --join to add it \
+                 to a running group",
+                self.id
+            ));
+        }
+        if self.join || ids.len() > 1 {
+            if self.data_dir.is_none() {
+                return Err(MasterError::NeedsDataDir);
+            }
+            if self.listen.port() == 0 {
+                return refuse("a member of a group needs a fixed port in --listen".into());
+            }
+        }
+        Ok(())
+    }
+}

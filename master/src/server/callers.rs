@@ -1,0 +1,320 @@
+//! Clients and stores: their connections, and their open requests.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Context, Handler, Message};
+use bytes::Bytes;
+use hashbrown::HashMap;
+use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::{Address, codec};
+use kvmesh_protocol::{Call, Join, Refusal, Reply, Request, Response, StoreId};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+
+use super::pipe::{Inbound, Outbox};
+use super::{Server, Shared, listener};
+use crate::metrics;
+use crate::node::{Input, Ticket, is_dialable};
+
+/// No request within the stated limits is longer, and decoding one that is could take much memory.
+const MAX_REQUEST_BYTES: usize = 16 << 20;
+const MAX_OPEN_PER_CALLER: usize = 16_384;
+const MAX_OPEN: usize = 1 << 20;
+/// A caller with more than this to read is not served until it has.
+const MAX_UNREAD_BYTES: usize = 1 << 20;
+/// The most calls of one connection that are served before the next connection's.
+const CALLS_PER_TURN: usize = 64;
+/// How long calls are served before heartbeats and answers get their turn.
+const SERVING_SLICE: Duration = Duration::from_millis(2);
+const MAX_PROBES: usize = 1024;
+const PROBE_TIME: Duration = Duration::from_secs(3);
+
+type CallerId = u64;
+
+struct Caller {
+    outbox: Arc<Outbox>,
+    /// Our end of its connection.
+    local: Address,
+    open: usize,
+    stores: Vec<StoreId>,
+}
+
+struct Open {
+    caller: CallerId,
+    call: u64,
+    /// Its place among the timed operations, and when it was taken up.
+    timed: Option<(usize, Instant)>,
+}
+
+#[derive(Default)]
+pub(super) struct Callers {
+    connected: HashMap<CallerId, Caller>,
+    open: HashMap<Ticket, Open>,
+    last_ticket: Ticket,
+    /// At most one batch from each connection, in turn.
+    waiting: VecDeque<Batch>,
+    /// The connection that carried each store's latest poll.
+    polling: HashMap<StoreId, CallerId>,
+    probes: usize,
+}
+
+/// The calls that one connection has read. It reads no more until they are served.
+pub(super) struct Batch {
+    caller: CallerId,
+    frames: VecDeque<Bytes>,
+    /// Takes back those that must wait for the caller to read its answers.
+    rest: oneshot::Sender<VecDeque<Bytes>>,
+}
+
+pub(super) enum CallerEvent {
+    Connected(CallerId, Arc<Outbox>, Address),
+    Calls(Batch),
+    Closed(CallerId),
+    Probed(Ticket, Arc<Request>, Result<(), Refusal>),
+}
+
+pub(super) async fn serve(mut stream: TcpStream, id: CallerId, shared: &Shared) -> io::Result<()> {
+    let (outbox, local) = (Arc::new(Outbox::default()), stream.local_addr()?);
+    let local = std::net::SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port());
+    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into()));
+    let (reader, writer) = stream.split();
+    let read = async {
+        let mut inbound = Inbound::new(reader, &shared.caller_budget);
+        let mut frames = VecDeque::new();
+        loop {
+            if frames.is_empty() {
+                inbound.receive(&mut frames).await?;
+            }
+            outbox.drained_to(MAX_UNREAD_BYTES).await;
+            let (rest, served) = oneshot::channel();
+            shared.server.do_send(CallerEvent::Calls(Batch { caller: id, frames, rest }));
+            frames = served.await.map_err(|_| io::Error::other("it sent what is not a call"))?;
+        }
+    };
+    let ended = tokio::select! {
+        biased;
+        ended = outbox.pour_into(writer) => ended,
+        ended = read => ended,
+    };
+    shared.server.do_send(CallerEvent::Closed(id));
+    ended
+}
+
+impl Message for CallerEvent {
+    type Result = ();
+}
+
+impl Handler<CallerEvent> for Server {
+    type Result = ();
+
+    fn handle(&mut self, event: CallerEvent, context: &mut Context<Self>) {
+        match event {
+            CallerEvent::Connected(id, outbox, local) => {
+                let caller = Caller { outbox, local, open: 0, stores: Vec::new() };
+                self.callers.connected.insert(id, caller);
+            }
+            CallerEvent::Calls(batch) => self.callers.waiting.push_back(batch),
+            CallerEvent::Closed(id) => self.on_closed(id),
+            CallerEvent::Probed(ticket, join, outcome) => {
+                self.callers.probes -= 1;
+                match outcome {
+                    Ok(()) => self.node.request(ticket, &join, self.now()),
+                    Err(refusal) => self.reply(ticket, Response::Refused(refusal)),
+                }
+            }
+        }
+        self.schedule(context);
+    }
+}
+
+impl Server {
+    /// Serves waiting calls for a while, and says whether any are left.
+    pub(super) fn serve_calls(&mut self) -> bool {
+        let until = Instant::now() + SERVING_SLICE;
+        'batches: while let Some(mut batch) = self.callers.waiting.pop_front() {
+            let Some(caller) = self.callers.connected.get(&batch.caller) else { continue };
+            let (outbox, mut is_late) = (caller.outbox.clone(), false);
+            for _ in 0..CALLS_PER_TURN {
+                let Some(frame) = batch.frames.pop_front() else { break };
+                if self.serve_call(batch.caller, &frame).is_none() {
+                    continue 'batches;
+                }
+                is_late = Instant::now() >= until;
+                if is_late {
+                    break;
+                }
+            }
+            if batch.frames.is_empty() || outbox.queued_bytes() > MAX_UNREAD_BYTES {
+                _ = batch.rest.send(batch.frames);
+            } else {
+                self.callers.waiting.push_back(batch);
+            }
+            if is_late {
+                break;
+            }
+        }
+        !self.callers.waiting.is_empty()
+    }
+
+    /// None for a frame that cannot even be refused.
+    fn serve_call(&mut self, id: CallerId, frame: &[u8]) -> Option<()> {
+        let (now, callers) = (self.now(), &mut self.callers);
+        let caller = callers.connected.get_mut(&id)?;
+        let refuse = |id, refusal| {
+            caller.outbox.push(&Reply { id, response: Response::Refused(refusal) }).ok()
+        };
+        let Call { id: call, request } = match decode_call(frame) {
+            Ok(call) => call,
+            Err(reason) => return refuse(call_id(frame)?, Refusal::Invalid(reason)),
+        };
+        if caller.open >= MAX_OPEN_PER_CALLER || callers.open.len() >= MAX_OPEN {
+            return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
+        }
+        caller.open += 1;
+        callers.last_ticket += 1;
+        let ticket = callers.last_ticket;
+        let timed =
+            metrics::operation(&request).map(|operation| (operation, self.started + now.monotonic));
+        callers.open.insert(ticket, Open { caller: id, call, timed });
+        match &*request {
+            Request::Join(_) if self.node.is_serving() => self.probe(ticket, request),
+            Request::Poll(poll) if self.node.cluster() == Some(poll.member.cluster) => {
+                callers.note_poll(id, poll.member.store);
+                self.node.request(ticket, &request, now);
+            }
+            _ => self.node.request(ticket, &request, now),
+        }
+        Some(())
+    }
+
+    /// Lets a store join only if it answers at the address that it advertises.
+    fn probe(&mut self, ticket: Ticket, request: Arc<Request>) {
+        if self.callers.probes >= MAX_PROBES {
+            let busy = Refusal::Busy("too many stores are joining at once; retry".into());
+            return self.reply(ticket, Response::Refused(busy));
+        }
+        self.callers.probes += 1;
+        let shared = self.shared.clone();
+        actix::spawn(async move {
+            let Request::Join(join) = &*request else { unreachable!("only a join is probed") };
+            let outcome = probe(join, &shared.greeter).await.map_err(|cause| {
+                Refusal::Invalid(format!(
+                    "the master cannot reach this store at {}: {cause}; pass --advertise with an \
+                     address that other hosts can connect to",
+                    join.address
+                ))
+            });
+            shared.server.do_send(CallerEvent::Probed(ticket, request, outcome));
+        });
+    }
+
+    pub(super) fn reply(&mut self, ticket: Ticket, mut response: Response) {
+        let Some(open) = self.callers.open.remove(&ticket) else { return };
+        let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
+        caller.open -= 1;
+        if let Some((operation, began)) = open.timed {
+            self.timings.request_seconds[operation].observe(began.elapsed().as_secs_f64());
+        }
+        name_own_address(&mut response, &caller.local);
+        if let Err(error) = caller.outbox.push(&Reply { id: open.call, response }) {
+            let refusal = Refusal::Invalid(format!("{error}; ask for fewer keys at once"));
+            _ = caller.outbox.push(&Reply { id: open.call, response: Response::Refused(refusal) });
+        }
+    }
+
+    pub(super) fn reply_to_all(&mut self, response: &Response) {
+        for ticket in self.callers.open.keys().copied().collect::<Vec<_>>() {
+            self.reply(ticket, response.clone());
+        }
+    }
+
+    fn on_closed(&mut self, id: CallerId) {
+        let Some(caller) = self.callers.connected.remove(&id) else { return };
+        for store in caller.stores {
+            if self.callers.polling.get(&store) == Some(&id) {
+                self.callers.polling.remove(&store);
+                self.input(Input::StoreDisconnected(store));
+            }
+        }
+    }
+}
+
+impl Callers {
+    /// Past it, a store's end is noticed by its silence alone.
+    const MAX_STORES_PER_CALLER: usize = 1024;
+
+    fn note_poll(&mut self, id: CallerId, store: StoreId) {
+        if self.polling.get(&store) != Some(&id)
+            && let Some(caller) = self.connected.get_mut(&id)
+            && caller.stores.len() < Self::MAX_STORES_PER_CALLER
+        {
+            caller.stores.push(store);
+            self.polling.insert(store, id);
+        }
+    }
+}
+
+/// A lone master may listen on every address. The caller has found one that works.
+fn name_own_address(response: &mut Response, called: &Address) {
+    let own = match response {
+        Response::View(view) => view.members.first_mut().map(|it| &mut it.address),
+        Response::Status(status) => status.masters.first_mut().map(|it| &mut it.address),
+        _ => None,
+    };
+    if let Some(address) = own.filter(|address| !is_dialable(address)) {
+        *address = called.clone();
+    }
+}
+
+fn decode_call(frame: &[u8]) -> Result<Call, String> {
+    if frame.len() > MAX_REQUEST_BYTES {
+        let bytes = frame.len();
+        return Err(format!("a request of {bytes} bytes exceeds the limit of 16 MiB; split it"));
+    }
+    codec::decode(frame).map_err(|error| {
+        format!("the master cannot read this request ({error}); upgrade it if the caller is newer")
+    })
+}
+
+/// The number that a call starts with, in whichever width the codec gave it.
+fn call_id(frame: &[u8]) -> Option<u64> {
+    (1..=frame.len().min(9)).find_map(|width| codec::decode(&frame[..width]).ok())
+}
+
+async fn probe(join: &Join, greeter: &Greeter) -> Result<(), String> {
+    if !is_dialable(&join.address) {
+        return Err("that names no host and port".into());
+    }
+    let greeter = Greeter { role: Role::Probe, ..greeter.clone() };
+    match tokio::time::timeout(PROBE_TIME, listener::dial(&join.address, &greeter)).await {
+        Ok(Ok((_, greeted))) if greeted.incarnation == join.incarnation => Ok(()),
+        Ok(Ok(_)) => Err("another process answers there".into()),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => Err(format!("nothing answers within {PROBE_TIME:?}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvmesh_protocol::{Member, View};
+
+    use super::*;
+
+    #[test]
+    fn a_master_on_every_address_names_the_one_that_was_called() {
+        let view = |address: &str| {
+            let members = vec![Member { id: 1, address: address.parse().unwrap() }];
+            let (cluster, leader) = (None, Some(1));
+            Response::View(View { id: 1, cluster, term: 2, serving: true, leader, members })
+        };
+        for (own, told) in [("0.0.0.0:9", "called:9"), ("[::]:9", "called:9"), ("own:9", "own:9")] {
+            let mut response = view(own);
+            name_own_address(&mut response, &"called:9".parse().unwrap());
+            assert_eq!(response, view(told));
+        }
+    }
+}

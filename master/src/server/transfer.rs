@@ -1,0 +1,96 @@
+//! Snapshots between masters. Each has a connection and a thread of its own, so that neither
+//! heartbeats nor callers wait behind it.
+
+use std::io;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use actix::{Context, Handler, Message};
+use kvmesh_protocol::MasterId;
+use kvmesh_protocol::wire::{Address, frame};
+
+use super::introduction::{Introduction, Opening, Purpose};
+use super::listener::HANDSHAKE_TIME;
+use super::{Server, Shared};
+use crate::node::{Input, Point};
+use crate::state::Snapshot;
+use crate::storage::{Job, stream};
+
+/// How long either end waits for the other to make any progress.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The receiver builds its indexes and syncs its copy before it acknowledges.
+const ACKNOWLEDGEMENT_TIME: Duration = Duration::from_secs(120);
+
+impl Server {
+    pub(super) fn send_snapshot(
+        &mut self,
+        to: MasterId,
+        term: u64,
+        point: Point,
+        chunks: Snapshot,
+    ) {
+        let opening =
+            Opening { to, purpose: Purpose::Snapshot { term }, from: self.introduction() };
+        let (address, shared) = (self.node.group().address(to).cloned(), self.shared.clone());
+        let work = move || {
+            let address = address.ok_or_else(|| io::Error::other("it is no longer a member"));
+            let sent =
+                address.and_then(|address| send(&address, &opening, &point, chunks, &shared));
+            if let Err(error) = &sent {
+                tracing::info!(to, %error, "a snapshot was not delivered");
+            }
+            shared.server.do_send(Input::SnapshotSent { to, term, delivered: sent.is_ok() });
+        };
+        if std::thread::Builder::new().name("kvmesh-snapshot".into()).spawn(work).is_err() {
+            self.input(Input::SnapshotSent { to, term, delivered: false });
+        }
+    }
+}
+
+fn send(
+    address: &Address,
+    opening: &Opening,
+    point: &Point,
+    chunks: Snapshot,
+    shared: &Shared,
+) -> io::Result<()> {
+    let connect = |socket| TcpStream::connect_timeout(&socket, HANDSHAKE_TIME).ok();
+    let socket = address.resolve()?.into_iter().find_map(connect);
+    let mut socket = socket.ok_or(io::ErrorKind::NotConnected)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    shared.greeter.call(&mut socket).map_err(io::Error::other)?;
+    frame::write(&mut socket, opening)?;
+    // The receiver judges whether we belong together, and hangs up if not.
+    frame::read::<Introduction>(&mut socket)?;
+    stream::write(&mut socket, point, chunks, || !shared.server.connected())?;
+    socket.set_read_timeout(Some(ACKNOWLEDGEMENT_TIME))?;
+    frame::read(&mut socket)
+}
+
+/// Hands a connection on which a snapshot is about to arrive to the disk's threads.
+pub(super) fn receive(
+    stream: tokio::net::TcpStream,
+    from: MasterId,
+    term: u64,
+    shared: &Shared,
+) -> io::Result<()> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    shared.server.do_send(Job::Receive { from, term, stream });
+    Ok(())
+}
+
+impl Message for Job {
+    type Result = ();
+}
+
+impl Handler<Job> for Server {
+    type Result = ();
+
+    fn handle(&mut self, job: Job, _: &mut Context<Self>) {
+        self.submit(job);
+    }
+}

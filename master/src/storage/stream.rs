@@ -1,0 +1,153 @@
+//! A snapshot as bytes, the same in a file and on a connection.
+//!
+//! Each block is its length, a checksum and its bytes. The first holds the [`Point`], behind the
+//! format's version; the state's chunks follow; a length of all ones ends the stream. Every
+//! checksum is seeded with the one before, so blocks cannot be dropped or swapped unnoticed.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use kvmesh_protocol::wire::codec::Format;
+use kvmesh_protocol::wire::frame::MAX_FRAME_BYTES;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::MasterError;
+use crate::node::{Image, Point};
+use crate::state::{Loader, Settings, StateError};
+
+const FORMAT: Format = Format { name: "a snapshot", version: 1 };
+const END: u32 = u32::MAX;
+const HEADER_BYTES: usize = 12;
+
+/// Why a snapshot could not be read.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StreamError {
+    #[error("it cannot be read to its end ({0})")]
+    Source(io::Error),
+    #[error("{0}")]
+    Content(MasterError),
+    #[error("its copy cannot be written ({0})")]
+    Copy(io::Error),
+}
+
+fn header(length: u32, checksum: u64) -> Vec<u8> {
+    [&length.to_le_bytes()[..], &checksum.to_le_bytes()].concat()
+}
+
+/// Writes a snapshot, and returns its size.
+pub(crate) fn write(
+    mut out: impl Write,
+    point: &Point,
+    chunks: impl Iterator<Item = Vec<u8>>,
+    is_cancelled: impl Fn() -> bool,
+) -> io::Result<u64> {
+    let (mut checksum, mut bytes) = (0, HEADER_BYTES);
+    for block in [FORMAT.encode(point)].into_iter().chain(chunks) {
+        if is_cancelled() {
+            return Err(io::Error::other("the master is stopping"));
+        }
+        assert!(block.len() <= MAX_FRAME_BYTES, "the state cuts its snapshots into small chunks");
+        checksum = xxh3_64_with_seed(&block, checksum);
+        out.write_all(&header(block.len() as u32, checksum))?;
+        out.write_all(&block)?;
+        bytes += HEADER_BYTES + block.len();
+    }
+    out.write_all(&header(END, checksum))?;
+    Ok(bytes as u64)
+}
+
+/// Loads a snapshot, and writes all that it reads to `copy`.
+pub(crate) fn read(
+    source: impl Read,
+    copy: impl Write,
+    settings: &Settings,
+) -> Result<Image, StreamError> {
+    fn unreadable(error: impl Into<StateError>) -> StreamError {
+        StreamError::Content(MasterError::unreadable(error))
+    }
+    let mut blocks = Blocks { source, copy, block: Vec::new(), checksum: 0, bytes: 0 };
+    let point = FORMAT.decode(blocks.next()?.unwrap_or_default()).map_err(unreadable)?;
+    let mut loader = Loader::new(settings.clone());
+    while let Some(chunk) = blocks.next()? {
+        loader.feed(chunk).map_err(unreadable)?;
+    }
+    let state = Box::new(loader.finish().map_err(unreadable)?);
+    Ok(Image { point, state, bytes: blocks.bytes })
+}
+
+struct Blocks<R, W> {
+    source: R,
+    copy: W,
+    block: Vec<u8>,
+    checksum: u64,
+    bytes: u64,
+}
+
+impl<R: Read, W: Write> Blocks<R, W> {
+    fn next(&mut self) -> Result<Option<&[u8]>, StreamError> {
+        let damaged = |cause| Err(StreamError::Content(MasterError::damaged(cause)));
+        self.fill(HEADER_BYTES)?;
+        let length = u32::from_le_bytes(std::array::from_fn(|at| self.block[at]));
+        let claimed = u64::from_le_bytes(std::array::from_fn(|at| self.block[4 + at]));
+        if length != END {
+            if length as usize > MAX_FRAME_BYTES {
+                return damaged("a block is longer than any that a master writes");
+            }
+            self.fill(length as usize)?;
+            self.checksum = xxh3_64_with_seed(&self.block, self.checksum);
+        }
+        if claimed != self.checksum {
+            return damaged("a checksum does not match");
+        }
+        Ok((length != END).then_some(&self.block))
+    }
+
+    fn fill(&mut self, length: usize) -> Result<(), StreamError> {
+        self.block.clear();
+        let read = self.source.by_ref().take(length as u64).read_to_end(&mut self.block);
+        if read.map_err(StreamError::Source)? < length {
+            return Err(StreamError::Source(io::ErrorKind::UnexpectedEof.into()));
+        }
+        self.bytes += length as u64;
+        self.copy.write_all(&self.block).map_err(StreamError::Copy)
+    }
+}
+
+/// A file that is synced as it grows, so that no sync of the log waits behind all of it at once.
+pub(super) struct SyncedFile {
+    path: PathBuf,
+    file: File,
+    unsynced_bytes: usize,
+}
+
+impl SyncedFile {
+    const SYNC_EVERY_BYTES: usize = 4 << 20;
+
+    pub fn create(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { file: File::create(&path)?, path, unsynced_bytes: 0 })
+    }
+
+    pub fn keep_as(self, path: &Path) -> io::Result<()> {
+        self.file.sync_all()?;
+        fs::rename(self.path, path)
+    }
+
+    pub fn delete(self) -> io::Result<()> {
+        fs::remove_file(self.path)
+    }
+}
+
+impl Write for SyncedFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced_bytes >= Self::SYNC_EVERY_BYTES {
+            self.flush()?;
+        }
+        self.file.write(bytes).inspect(|written| self.unsynced_bytes += written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.unsynced_bytes = 0;
+        self.file.sync_data()
+    }
+}

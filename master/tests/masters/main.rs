@@ -1,0 +1,8 @@
+//! Real masters, in this process, over real sockets and data directories.
+
+mod abuse;
+mod data_dir;
+mod group;
+mod lone;
+mod membership;
+mod support;
