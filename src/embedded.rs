@@ -1,0 +1,73 @@
+//! Stores and masters inside the caller's process.
+
+use std::mem::ManuallyDrop;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use kvmesh_master::{Master, MasterConfig};
+
+use crate::{Address, Client, ClientOptions, Error, ErrorKind, Result, Store, StoreConfig};
+
+fn cannot_start(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::Invalid, cause)
+}
+
+/// Connects a client that also lends memory, until it closes. Its first copies go to its own store,
+/// whose address is returned with it.
+pub fn connect_lending(options: &ClientOptions, store: StoreConfig) -> Result<(Client, Address)> {
+    // Connecting first reports a wrong address or token before any memory is set aside.
+    let client = Client::connect(options)?;
+    let store = Store::start(store).map_err(cannot_start)?;
+    let address = store.wait_until_joined(options.timeout).map_err(cannot_start)?;
+    client.attach(store, &address);
+    Ok((client, address))
+}
+
+/// A master and a store in this process, on free loopback ports, with nothing kept on disk.
+/// Dropping it stops both.
+pub struct LocalCluster {
+    address: Address,
+    /// The store comes first, so that it leaves before the master stops.
+    nodes: Option<(Store, Master)>,
+    process: u32,
+}
+
+impl LocalCluster {
+    /// Starts a cluster that has `memory` bytes and needs no token.
+    pub fn start(memory: u64) -> Result<Self> {
+        Self::start_with(memory, &ClientOptions::default())
+    }
+
+    /// Starts a cluster that has `memory` bytes, with the token and host name of `options`.
+    pub fn start_with(memory: u64, options: &ClientOptions) -> Result<Self> {
+        let mut config = MasterConfig::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into());
+        config.trust = options.trust.clone();
+        let master = Master::start(config).map_err(cannot_start)?;
+        let address = master.address();
+        let mut config = StoreConfig::new(address.clone().into(), memory);
+        (config.trust, config.host) = (options.trust.clone(), options.host.clone());
+        let store = Store::start(config).map_err(cannot_start)?;
+        store.wait_until_joined(options.timeout).map_err(cannot_start)?;
+        Ok(Self { address, nodes: Some((store, master)), process: std::process::id() })
+    }
+
+    /// Where the master listens. Other processes on this host can use it too.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The default options, pointed at this cluster.
+    pub fn client_options(&self) -> ClientOptions {
+        let mut options = ClientOptions::default();
+        options.masters = self.address.clone().into();
+        options
+    }
+}
+
+impl Drop for LocalCluster {
+    fn drop(&mut self) {
+        // After a fork the threads are gone, and the cluster is still the parent's.
+        if self.process != std::process::id() {
+            let _ = ManuallyDrop::new(self.nodes.take());
+        }
+    }
+}
