@@ -13,6 +13,8 @@
 //! # Ok::<(), kvmesh::Error>(())
 //! ```
 
+#[doc(hidden)]
+pub mod cli;
 mod embedded;
 
 pub use embedded::{LocalCluster, connect_lending};

@@ -1,0 +1,166 @@
+//! The `kvmesh` command. It lives in the library so that the Python package can run it too.
+
+mod children;
+mod completions;
+mod connect;
+mod demo;
+mod get;
+mod health;
+mod logs;
+mod ls;
+mod master;
+mod member;
+mod namespace;
+mod node;
+mod output;
+mod pin;
+mod put;
+mod rm;
+mod settings;
+mod signals;
+mod stat;
+mod status;
+mod store;
+mod store_http;
+mod top;
+mod up;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::output::{ClosedPipe, note};
+
+const EXAMPLES: &str = "\
+Start here:
+  kvmesh demo                  see it work
+  kvmesh up                    run a cluster on this machine; then, in another terminal:
+  echo hello | kvmesh put greeting -
+  kvmesh get greeting
+
+Flags override KVMESH_* variables, which override --config FILE.toml.
+Exit status: 0 done, 1 failed or key not found, 2 wrong usage.";
+
+/// A distributed KV-cache store for LLM serving.
+#[derive(Parser)]
+#[command(name = "kvmesh", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// A TOML file of settings, each named as its flag is
+    #[arg(long, env = "KVMESH_CONFIG", value_name = "FILE")]
+    #[arg(global = true, help_heading = "General")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    logs: logs::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// See it work: a local cluster, a prefill and a decode process, and a failover
+    Demo(demo::Args),
+    /// Run a master and a store in one process
+    Up(up::Args),
+    /// Run a master, alone or as a member of a group
+    Master(master::Args),
+    /// Lend this host's memory to a cluster
+    Store(store::Args),
+    /// Store a file or standard input under a key
+    Put(put::Args),
+    /// Write an object to standard output or a file
+    Get(get::Args),
+    /// Remove objects
+    Rm(rm::Args),
+    /// List keys
+    Ls(ls::Args),
+    /// Show an object's replicas and pin, or why it is missing
+    Stat(stat::Args),
+    /// Set how firmly objects resist eviction
+    Pin(pin::PinArgs),
+    /// Set or lift the time that objects have left
+    Expire(pin::ExpireArgs),
+    /// Say whether the cluster is healthy
+    Status(status::Args),
+    /// Watch throughput, hit rate, evictions and each node
+    Top(top::Args),
+    /// Ask one master or store whether it is serving, as a container's health check
+    Health(health::Args),
+    /// Drain or remove a store
+    Node(node::Args),
+    /// Add or remove a master, or move the leadership
+    Member(member::Args),
+    /// List namespaces, set their quotas, or clear one
+    Namespace(namespace::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Demo(args) => demo::run(args),
+            Self::Up(args) => up::run(args),
+            Self::Master(args) => master::run(args),
+            Self::Store(args) => store::run(args),
+            Self::Put(args) => put::run(args),
+            Self::Get(args) => get::run(args),
+            Self::Rm(args) => rm::run(args),
+            Self::Ls(args) => ls::run(args),
+            Self::Stat(args) => stat::run(args),
+            Self::Pin(args) => pin::pin(args),
+            Self::Expire(args) => pin::expire(args),
+            Self::Status(args) => status::run(args),
+            Self::Top(args) => top::run(args),
+            Self::Health(args) => health::run(args),
+            Self::Node(args) => node::run(args),
+            Self::Member(args) => member::run(args),
+            Self::Namespace(args) => namespace::run(args),
+            Self::Completions(args) => completions::run(args),
+        }
+    }
+}
+
+/// A mistake in how the command was called, which ends it with status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+fn usage(mistake: impl ToString) -> anyhow::Error {
+    Usage(mistake.to_string()).into()
+}
+
+/// Runs the command with `args`, which exclude the program's name, and returns its exit status.
+///
+/// `relaunch` is the program, with any leading arguments, that starts this command in a new process.
+pub fn run(relaunch: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
+    let Err(error) = parse_and_run(relaunch, args.into_iter().collect()) else { return 0 };
+    if let Some(error) = error.downcast_ref::<clap::Error>() {
+        let _ = error.print();
+        return if error.use_stderr() { 2 } else { 0 };
+    }
+    if error.is::<ClosedPipe>() {
+        return 0;
+    }
+    note!("error: {error:#}");
+    if error.is::<Usage>() { 2 } else { 1 }
+}
+
+fn parse_and_run(relaunch: Vec<OsString>, args: Vec<OsString>) -> Result<()> {
+    children::set_up(relaunch)?;
+    let cli = Cli::from_arg_matches(&settings::parse(Cli::command(), args)?)?;
+    cli.logs.install();
+    settings::warn_of_misspelt_variables(&Cli::command());
+    raise_descriptor_limit();
+    cli.command.run()
+}
+
+/// The usual soft limit of 1,024 is far below the connections of a large cluster.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "the limit on open files stays as it is");
+    }
+}
