@@ -137,9 +137,9 @@ struct Putting<'a> {
     options: &'a PutOptions,
     progress: Vec<Progress>,
     /// Stores to do without, unless there are no others.
-    sick: Vec<StoreId>,
-    /// Stores that no allowed transport reaches, with the reason.
-    unusable: Vec<(StoreId, Error)>,
+    avoid: Vec<StoreId>,
+    /// How many of those were known when this round began.
+    avoided: usize,
     /// Whether the cluster has enough stores at all, if that was asked in this round.
     enough_stores: Option<bool>,
 }
@@ -150,8 +150,8 @@ impl<'a> Putting<'a> {
             Ok(size) => Progress::Unfinished { size, setback: None },
             Err(error) => Progress::Finished(Err(error)),
         });
-        let (progress, sick) = (progress.collect(), call.session.sick_stores());
-        Self { call, puts, options, progress, sick, unusable: Vec::new(), enough_stores: None }
+        let (progress, avoid) = (progress.collect(), call.session.sick_stores());
+        Self { call, puts, options, progress, avoid, avoided: 0, enough_stores: None }
     }
 
     fn run(mut self) -> Vec<Result<Stored>> {
@@ -183,7 +183,7 @@ impl<'a> Putting<'a> {
     /// Tries each object once. While a chunk is copied, the next is reserved and the last committed.
     /// A round ends with nothing reserved, so writers never wait for space while keeping some.
     fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
-        self.enough_stores = None;
+        (self.avoided, self.enough_stores) = (self.avoid.len(), None);
         let mut next = self.reserve(&mut queue)?;
         let mut committing = None;
         while let Some(Chunk { objects, ticket, sent }) = next {
@@ -203,9 +203,11 @@ impl<'a> Putting<'a> {
         }
     }
 
-    fn set_back(&mut self, at: usize, error: Error) {
-        if let Progress::Unfinished { setback, .. } = &mut self.progress[at] {
-            *setback = Some(error);
+    fn set_back(&mut self, at: usize, error: Error, hopeless: bool) {
+        match &mut self.progress[at] {
+            Progress::Unfinished { setback, .. } if !hopeless => *setback = Some(error),
+            Progress::Finished(_) => {}
+            progress => *progress = Progress::Finished(Err(error)),
         }
     }
 
@@ -225,7 +227,6 @@ impl<'a> Putting<'a> {
         if objects.is_empty() {
             return Ok(None);
         }
-        let unusable = self.unusable.iter().map(|(store, _)| store);
         let terms = PutTerms {
             namespace: self.call.namespace(),
             replicas: self.options.replicas,
@@ -233,7 +234,7 @@ impl<'a> Putting<'a> {
             pin: self.options.pin,
             time_to_live: self.options.time_to_live,
             near: self.options.near.clone().unwrap_or_else(|| self.call.session.near()),
-            avoid: self.sick.iter().chain(unusable).copied().collect(),
+            avoid: self.avoid.clone(),
         };
         let ticket = self.call.ticket()?;
         let reserve = Reserve { id: ticket.id(), terms, objects: wanted };
@@ -261,7 +262,7 @@ impl<'a> Putting<'a> {
         Reserved { grants, routes }: Reserved,
     ) -> Result<Option<(Chunk, Vec<Option<Transport>>)>> {
         let grants = one_each(grants, objects.len())?;
-        let (mut plan, was_avoiding) = (Plan::new(&routes), !self.sick.is_empty());
+        let mut plan = Plan::new(&routes);
         for (&at, grant) in objects.iter().zip(&grants) {
             match grant {
                 Grant::Write(placements) => {
@@ -275,8 +276,8 @@ impl<'a> Putting<'a> {
                     let stored = Stored { written: false, transport: None };
                     self.progress[at] = Progress::Finished(Ok(stored));
                 }
-                Grant::BeingWritten => self.set_back(at, BEING_WRITTEN),
-                Grant::Refused(shortage) => self.refused(at, shortage, was_avoiding),
+                Grant::BeingWritten => self.set_back(at, BEING_WRITTEN, false),
+                Grant::Refused(shortage) => self.refused(at, shortage),
             }
         }
         if !grants.iter().any(|grant| matches!(grant, Grant::Write(_))) {
@@ -290,7 +291,7 @@ impl<'a> Putting<'a> {
             }
         }
         let landed = objects.iter().zip(&grants).map(|(&at, grant)| match grant {
-            Grant::Write(placements) => self.landing(at, placements, &moved),
+            Grant::Write(placements) => self.landing(at, placements, &routes, &moved),
             _ => (Landing::Dropped, None),
         });
         let (landings, transports) = landed.unzip();
@@ -308,9 +309,8 @@ impl<'a> Putting<'a> {
         }
         match error.kind() {
             transfer::ErrorKind::Fenced => ticket.end_epoch(),
-            transfer::ErrorKind::Invalid => {}
-            _ if is_lasting(error) => self.unusable.push((route.store, error.clone().into())),
-            _ => self.sick.push(route.store),
+            _ if self.avoid.contains(&route.store) => {}
+            _ => self.avoid.push(route.store),
         }
     }
 
@@ -318,20 +318,21 @@ impl<'a> Putting<'a> {
         &mut self,
         at: usize,
         placements: &Placements,
+        routes: &[Route],
         moved: &[Option<Moved>],
     ) -> (Landing, Option<Transport>) {
         let (mut landing, mut first) = (Landing::Landed, None);
-        let copies = placements.iter().filter(|copy| !copy.extents.is_empty());
-        for moved in copies.filter_map(|copy| moved[copy.route as usize].as_ref()) {
-            match moved {
-                Ok(transport) => first = first.or(Some(*transport)),
-                Err(error) => {
+        for route in placements.iter().map(|copy| copy.route as usize) {
+            match &moved[route] {
+                Some(_) if self.unfinished_size(at) == Some(0) => {}
+                None => {}
+                Some(Ok(transport)) => first = first.or(Some(*transport)),
+                Some(Err(error)) => {
                     let unknown = error.may_still_land() || landing == Landing::Unknown;
                     landing = if unknown { Landing::Unknown } else { Landing::Dropped };
-                    if error.kind() == transfer::ErrorKind::Invalid {
-                        self.progress[at] = Progress::Finished(Err(error.clone().into()));
-                    }
-                    self.set_back(at, error.clone().into());
+                    // The leader offers a store that we asked to avoid only when it has no other.
+                    let last_resort = self.avoid[..self.avoided].contains(&routes[route].store);
+                    self.set_back(at, error.clone().into(), last_resort && is_lasting(error));
                 }
             }
         }
@@ -350,29 +351,15 @@ impl<'a> Putting<'a> {
         Ok(())
     }
 
-    fn refused(&mut self, at: usize, shortage: &Shortage, was_avoiding: bool) {
-        let mut error = Error::from(shortage.clone());
+    fn refused(&mut self, at: usize, shortage: &Shortage) {
         let hopeless = match shortage {
             Shortage::Occupied(_) => false,
-            Shortage::Quota { .. } => true,
-            _ if was_avoiding => {
-                self.sick.clear();
-                false
-            }
-            _ if !self.unusable.is_empty() => {
-                error = self.unusable[0].1.clone();
-                true
-            }
             Shortage::Stores { .. } => {
                 self.call.started.elapsed() >= JOIN_GRACE && !self.has_enough_stores()
             }
             _ => true,
         };
-        if hopeless {
-            self.progress[at] = Progress::Finished(Err(error));
-        } else {
-            self.set_back(at, error);
-        }
+        self.set_back(at, shortage.clone().into(), hopeless);
     }
 
     /// Suspect stores count, because they may recover before the deadline.
