@@ -58,7 +58,10 @@ impl Process {
         let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
         let (line, lines) = mpsc::channel();
         std::thread::spawn(move || {
-            BufReader::new(stdout).lines().map_while(Result::ok).try_for_each(|text| line.send(text))
+            BufReader::new(stdout)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|text| line.send(text))
         });
         let log = Arc::new(Mutex::new(String::new()));
         let logged = log.clone();

@@ -1,0 +1,12 @@
+//! The Rust API against clusters of real processes, in health and under faults.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod api;
+mod asynchronous;
+mod bad_input;
+mod capacity;
+mod failover;
+mod fencing;
+mod healing;
