@@ -97,7 +97,19 @@ impl<'a> Batch<'a> {
         Self::new(Direction::Write, None, pieces, deadline)
     }
 
-    pub(crate) fn new(
+    /// The same batch with no pieces and no way to cancel it.
+    pub(crate) fn without_borrows(&self) -> Batch<'static> {
+        let Self { epoch, memory, stream, stall, .. } = *self;
+        Batch {
+            epoch,
+            memory,
+            stream,
+            stall,
+            ..Batch::new(self.direction, self.region, &[], self.deadline)
+        }
+    }
+
+    fn new(
         direction: Direction,
         region: Option<RegionId>,
         pieces: &'a [Piece],

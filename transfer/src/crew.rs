@@ -48,8 +48,8 @@ impl Shift {
             if !self.failed.load(Ordering::Relaxed) {
                 // SAFETY: `Crew::run` keeps the closure alive until this part counts as finished.
                 let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.work)(part) }));
-                let bug = || Error::invalid("a transfer thread panicked").landing_if(true);
-                if let Err(error) = outcome.unwrap_or_else(|_| Err(bug())) {
+
+                if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::panicked())) {
                     self.fail(error);
                 }
             }

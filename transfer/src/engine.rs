@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::crew::Crew;
 use crate::keeper::Keeper;
-use crate::memory::SharedMemory;
+use crate::memory::{self, SharedMemory};
 use crate::notice::Notices;
 use crate::patience::Patience;
 use crate::peer::Peers;
@@ -92,6 +92,17 @@ struct Running {
 impl Engine {
     /// Starts an engine. It touches no GPU until it is given GPU memory.
     pub fn start(config: EngineConfig) -> Result<Self> {
+        let allowed = config.transports;
+        Self::start_with(config, |transport| match allowed.contains(transport) {
+            true => seam::start(transport),
+            false => Err(format!("the allowed transports are {allowed}")),
+        })
+    }
+
+    pub(crate) fn start_with(
+        config: EngineConfig,
+        start: impl Fn(Transport) -> seam::Started,
+    ) -> Result<Self> {
         let EngineConfig { listen, advertise, trust, transports } = config;
         let bound = listen.as_ref().map(|address| server::bind(address, &trust)).transpose()?;
         let address = listen.zip(bound.as_ref()).map(|(listen, (_, bound))| {
@@ -101,10 +112,7 @@ impl Engine {
             });
             if address.port() == 0 { address.with_port(bound.port()) } else { address }
         });
-        let start = |transport| match transports.contains(transport) {
-            true => seam::start(transport),
-            false => Err(format!("the allowed transports are {transports}")),
-        };
+
         let (threads, incarnation) = (Threads::new(), Incarnation::mint());
         let core = Arc::new(Core {
             greeter: Greeter::new(trust, Role::Engine, incarnation),
@@ -161,7 +169,8 @@ impl Engine {
     /// allowed and the device has it.
     pub fn allocate_gpu(&self, device: u32, bytes: u64) -> Result<Region> {
         self.check_range(1, bytes)?;
-        let vmm = self.0.core.transports.contains(Transport::Mnnvl) && gpu::has_vmm(device)?;
+        let vmm =
+            self.0.core.transports.contains(Transport::Mnnvl) && gpu::vmm::is_supported(device)?;
         let memory = if vmm {
             gpu::Buffer::shareable(device, bytes)
         } else {
@@ -178,7 +187,7 @@ impl Engine {
     /// change it at any moment until then.
     pub unsafe fn register(&self, address: u64, length: u64) -> Result<Region> {
         self.check_range(address, length)?;
-        self.add(address, length, gpu::describe(address, length)?, Backing::Borrowed)
+        self.add(address, length, describe_foreign(address, length)?, Backing::Borrowed)
     }
 
     /// Makes the caller's memory faster to use as the local side of transfers. Transfers work
@@ -188,7 +197,7 @@ impl Engine {
     /// The range stays allocated until the result is dropped.
     pub unsafe fn prepare(&self, address: u64, length: u64) -> Result<Prepared> {
         self.check_range(address, length)?;
-        self.prepare_in(address, length, gpu::describe(address, length)?.0)
+        self.prepare_in(address, length, describe_foreign(address, length)?.0)
     }
 
     /// The engine at `address`. Nothing connects until it is used. With `expected`, only that
@@ -250,7 +259,7 @@ impl Engine {
         Ok(Prepared { preparations: each.collect::<Result<_>>()?, origin: self.0.core.origin })
     }
 
-    fn add(
+    pub(crate) fn add(
         &self,
         address: u64,
         length: u64,
@@ -265,6 +274,16 @@ impl Engine {
         core.keeper.insert(entry.clone())?;
         Ok(Region { entry, core, prepared })
     }
+}
+
+/// What the caller's memory is. A wild address is refused here, before a peer can meet it.
+fn describe_foreign(address: u64, length: u64) -> Result<(Place, Sharing)> {
+    let kind = gpu::describe(address, length)?;
+    if kind.0 == Place::Host && !memory::is_mapped(address, length) {
+        let text = "are not all memory of this process; check the address and the size";
+        return Err(Error::invalid(format_args!("the {length} bytes at {address:#x} {text}")));
+    }
+    Ok(kind)
 }
 
 impl fmt::Debug for Engine {

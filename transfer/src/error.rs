@@ -15,6 +15,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The caller's own input or memory is wrong.
     Invalid,
+    /// The memory overlaps a region of the same engine.
+    Overlap,
     /// No allowed transport reaches that memory.
     NoTransport,
     /// The peer cannot be reached, or the connection to it broke.
@@ -66,6 +68,11 @@ impl Error {
 
     pub(crate) fn exhausted(doing: impl Display, cause: impl Display) -> Self {
         Self::new(ErrorKind::Exhausted, format_args!("cannot {doing}: {cause}"))
+    }
+
+    /// Stands for a panic on one of our threads, which must not leave a caller waiting.
+    pub(crate) fn panicked() -> Self {
+        Self::invalid("a transfer thread panicked; this is a bug in kvmesh").landing_if(true)
     }
 
     /// Its class.

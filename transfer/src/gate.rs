@@ -26,6 +26,7 @@ use crate::link::Link;
 use crate::memory::{Mapping, SharedMemory};
 use crate::message::{Refusal, Request};
 use crate::patience::Patience;
+use crate::seam::Job;
 use crate::stream::Watch;
 use crate::{Error, ErrorKind, Result};
 
@@ -80,10 +81,10 @@ impl Gate {
         self.permits.write().retain(|_, permit| self.is_open(*permit));
     }
 
-    fn pass(&self, permit: Permit) -> Option<Pass<'_>> {
+    fn pass<'a>(&'a self, permit: Permit, patience: &'a Patience) -> Option<Pass<'a>> {
         let count_in = |word| permit.is_open_in(word).then(|| word + 1);
         permit.word(&self.table).fetch_update(SeqCst, SeqCst, count_in).ok()?;
-        Some(Pass { gate: self, permit })
+        Some(Pass { gate: self, permit, patience })
     }
 }
 
@@ -91,12 +92,17 @@ impl Gate {
 /// except the copy itself.
 pub(crate) struct Pass<'a> {
     gate: &'a Gate,
-    pub permit: Permit,
+    permit: Permit,
+    patience: &'a Patience<'a>,
 }
 
 impl Pass<'_> {
-    /// Fails if the peer wants the copy to stop.
-    pub fn check(&self) -> Result<()> {
+    /// Fails if the peer or the caller wants the copy to stop. To be called between its parts.
+    pub fn proceed(&self) -> Result<()> {
+        self.check().and_then(|()| self.patience.check())
+    }
+
+    fn check(&self) -> Result<()> {
         let closed = || Error::new(ErrorKind::Stale, "it withdrew the memory in mid-transfer");
         self.gate.is_open(self.permit).then_some(()).ok_or_else(closed)
     }
@@ -110,13 +116,8 @@ impl Drop for Pass<'_> {
 
 impl Link {
     /// Runs `copy` where the peer's fences can see it. This costs a round trip only the first time.
-    pub fn through_gate(
-        &self,
-        region: RegionId,
-        ticket: Ticket,
-        patience: &Patience,
-        copy: impl FnOnce(&Pass) -> Result<()>,
-    ) -> Result<()> {
+    pub fn through_gate(&self, job: &Job, copy: impl FnOnce(&Pass) -> Result<()>) -> Result<()> {
+        let (region, ticket, patience) = (job.region.id, job.ticket, job.patience);
         let pass = self.enter(region, ticket, patience)?;
         let outcome = copy(&pass).and_then(|()| pass.check());
         drop(pass);
@@ -126,11 +127,16 @@ impl Link {
         })
     }
 
-    fn enter(&self, region: RegionId, ticket: Ticket, patience: &Patience) -> Result<Pass<'_>> {
+    fn enter<'a>(
+        &'a self,
+        region: RegionId,
+        ticket: Ticket,
+        patience: &'a Patience,
+    ) -> Result<Pass<'a>> {
         let gate = self.gate.as_ref().ok_or_else(|| Error::declined("it is on another host"))?;
         let mut permit = gate.permits.read().get(&(region, ticket)).copied();
         loop {
-            if let Some(pass) = permit.and_then(|permit| gate.pass(permit)) {
+            if let Some(pass) = permit.and_then(|permit| gate.pass(permit, patience)) {
                 return Ok(pass);
             }
             let granted = self.request(&Request::Permit(region, ticket), patience)?;
@@ -140,8 +146,8 @@ impl Link {
     }
 }
 
-/// A mapping, and the permit whose closure ends it if the peer is on this host.
-type Import<V> = (Option<Permit>, Arc<V>);
+/// A mapping, and the permit whose closure ends it.
+type Import<V> = (Permit, Arc<V>);
 
 /// A link's mappings of the peer's regions, each kept until the peer withdraws it.
 pub(crate) struct Imports<K, V> {
@@ -154,29 +160,27 @@ impl<K: Copy + Eq + Hash, V> Imports<K, V> {
         Self { mapped: RwLock::default(), importing: Mutex::new(()) }
     }
 
-    /// The mapping of `region` under `key`, made by `import` if there is none.
+    /// The mapping of the job's region under `key`, made by `import` if there is none.
     pub fn get(
         &self,
         link: &Link,
         key: K,
-        (region, ticket): (RegionId, Ticket),
-        patience: &Patience,
+        job: &Job,
         import: impl FnOnce() -> Result<V>,
     ) -> Result<Arc<V>> {
         let known = || self.mapped.read().get(&key).map(|(_, value)| value.clone());
         if let Some(value) = known() {
             return Ok(value);
         }
-        let _alone = patience.lock(&self.importing)?;
+        let _alone = job.patience.lock(&self.importing)?;
         if let Some(value) = known() {
             return Ok(value);
         }
         // A dead mapping may stand where the new one has to go.
         self.tend(link);
         // This permit has no epoch, so that the mapping outlives fences.
-        let ticket = Ticket { epoch: None, ..ticket };
-        let watch = link.gate.as_ref().map(|_| link.enter(region, ticket, patience));
-        let permit = watch.transpose()?.map(|pass| pass.permit);
+        let ticket = Ticket { epoch: None, ..job.ticket };
+        let permit = link.enter(job.region.id, ticket, job.patience)?.permit;
         let value = Arc::new(import()?);
         self.mapped.write().insert(key, (permit, value.clone()));
         Ok(value)
@@ -185,12 +189,10 @@ impl<K: Copy + Eq + Hash, V> Imports<K, V> {
     /// Drops the mappings that the peer has withdrawn.
     pub fn tend(&self, link: &Link) {
         let Some(gate) = &link.gate else { return };
-        self.remove(|_, permit| permit.is_some_and(|permit| !gate.is_open(permit)));
-    }
 
-    fn remove(&self, dead: impl Fn(&K, Option<Permit>) -> bool) {
         // Unmapping is slow, so they outlive the lock.
-        let _dead: Vec<_> = self.mapped.write().extract_if(|key, it| dead(key, it.0)).collect();
+        let _dead: Vec<_> =
+            self.mapped.write().extract_if(|_, (permit, _)| !gate.is_open(*permit)).collect();
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::message::Refusal;
 use crate::region::Entry;
-use crate::{Error, RegionInfo, Result};
+use crate::{Error, ErrorKind, RegionInfo, Result};
 
 /// The most regions that one engine holds.
 const MAX_REGIONS: usize = 32_768;
@@ -94,9 +94,12 @@ impl Keeper {
             return Err(Error::exhausted("add a region", cause));
         }
         if let Some((other, _)) = state.bounds.range(..end).next_back().filter(|b| *b.1 > start) {
-            return Err(Error::invalid(format_args!(
-                "the memory at {start:#x} overlaps the region at {other:#x}; drop that one first"
-            )));
+            return Err(Error::new(
+                ErrorKind::Overlap,
+                format_args!(
+                    "the memory at {start:#x} overlaps the region at {other:#x}; drop that one first"
+                ),
+            ));
         }
         state.bounds.insert(start, end);
         state.regions.insert(entry.info.id, entry);

@@ -167,6 +167,14 @@ impl Drop for SharedMemory {
     }
 }
 
+/// Whether all of a range is mapped in this process.
+pub(crate) fn is_mapped(address: u64, length: u64) -> bool {
+    let lead = address % rustix::param::page_size() as u64;
+    let (start, length) = ((address - lead) as *mut c_void, (length + lead) as usize);
+    // SAFETY: on Linux this flag makes the call check the range and do nothing else.
+    unsafe { mm::msync(start, length, mm::MsyncFlags::ASYNC) != Err(Errno::NOMEM) }
+}
+
 /// The least of what the machine has free and what this process's control groups allow.
 fn available_bytes() -> Option<u64> {
     let field = |path: &str, name: &str| -> Option<u64> {

@@ -16,7 +16,7 @@ pub(crate) struct Patience<'a> {
     deadline: Option<Instant>,
     stall: Option<(Duration, Instant)>,
     progress_nanos: AtomicU64,
-    cancel: Option<&'a Cancel>,
+    cancels: [Option<&'a Cancel>; 2],
     closed: Option<&'a Cancel>,
 }
 
@@ -33,12 +33,17 @@ impl<'a> Patience<'a> {
 
     pub fn of(batch: &Batch<'a>, closed: &'a Cancel) -> Self {
         let stall = batch.stall.map(|limit| (limit, Instant::now()));
-        Self { stall, cancel: batch.cancel, ..Self::until(batch.deadline, closed) }
+        Self { stall, cancels: [batch.cancel, None], ..Self::until(batch.deadline, closed) }
+    }
+
+    /// Also ends with `cancel`.
+    pub fn or(self, cancel: &'a Cancel) -> Self {
+        Self { cancels: [self.cancels[0], Some(cancel)], ..self }
     }
 
     /// Fails once the call should stop. To be called between steps of work.
     pub fn check(&self) -> Result<()> {
-        if self.cancel.is_some_and(Cancel::is_cancelled) {
+        if self.cancels.iter().flatten().any(|cancel| cancel.is_cancelled()) {
             Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled"))
         } else if self.closed.is_some_and(Cancel::is_cancelled) {
             Err(Error::new(ErrorKind::Closed, "the transfer engine is closed; start another"))

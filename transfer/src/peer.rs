@@ -18,7 +18,8 @@ use crate::patience::Patience;
 use crate::region::Place;
 use crate::route::Plan;
 use crate::seam::Job;
-use crate::{Batch, Memory, Region, RegionInfo, Result, Transport, gpu, notice};
+use crate::submit::Queue;
+use crate::{Batch, Region, RegionInfo, Result, Transport, gpu, notice};
 
 /// The most links that an engine keeps open. Beyond it, those unused for longest are closed.
 const MAX_LINKS: usize = 2048;
@@ -29,6 +30,7 @@ pub struct Peer(pub(crate) Arc<State>);
 
 pub(crate) struct State {
     pub core: Arc<Core>,
+    pub queue: Queue,
     address: Address,
     expected: Option<Incarnation>,
     link: RwLock<Option<Arc<Link>>>,
@@ -79,18 +81,17 @@ impl Peer {
     /// states: readable for a write, and writable and otherwise unused for a read. `batch.stream`
     /// is 0 or a live CUDA stream.
     pub unsafe fn transfer(&self, batch: &Batch) -> Result<Transport> {
-        self.0.core.origin.check()?;
+        let patience = Patience::of(batch, &self.0.core.closed);
         // SAFETY: the caller's promise.
-        unsafe { self.run(batch, &Plan::new(batch)?, self.ticket()) }
+        unsafe { self.run(batch, &Plan::new(batch)?, self.ticket(), &patience) }
     }
 
     /// [`Self::transfer`] with each [`Piece::local`](crate::Piece::local) an offset in `local`.
-    /// GPU work follows the legacy default stream, whatever `batch.stream` says.
+    /// `batch.stream` must be 0.
     pub fn transfer_region(&self, local: &Region, batch: &Batch) -> Result<Transport> {
-        let pieces = &local.resolve(batch.pieces)?;
-        let memory = if local.gpu().is_some() { Memory::Gpu } else { Memory::Host };
+        let (pieces, memory) = local.resolve(batch)?;
         // SAFETY: the pieces lie in `local`, which outlives the call and is never borrowed.
-        unsafe { self.transfer(&Batch { pieces, memory, stream: 0, ..*batch }) }
+        unsafe { self.transfer(&Batch { pieces: &pieces, memory, ..*batch }) }
     }
 
     /// Sends a notice, and returns once it waits at the peer. It follows every transfer that has
@@ -191,6 +192,7 @@ impl Peers {
         let new = || {
             Arc::new(State {
                 core: core.clone(),
+                queue: Queue::default(),
                 address: address.clone(),
                 expected,
                 link: RwLock::default(),

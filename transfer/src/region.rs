@@ -6,12 +6,13 @@ use std::time::Instant;
 
 use kvmesh_wire::RegionId;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::engine::Core;
 use crate::memory::SharedMemory;
 use crate::seam::Preparation;
 use crate::threads::{Origin, poll_until};
-use crate::{Error, ErrorKind, Piece, Result, gpu};
+use crate::{Batch, Error, ErrorKind, Memory, Piece, Result, gpu};
 
 /// Where memory is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -21,6 +22,15 @@ pub(crate) enum Place {
     Gpu(u32),
 }
 
+impl Place {
+    pub fn gpu(self) -> Option<u32> {
+        match self {
+            Self::Host => None,
+            Self::Gpu(device) => Some(device),
+        }
+    }
+}
+
 /// How another process can map a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Sharing {
@@ -28,6 +38,8 @@ pub(crate) enum Sharing {
     Memfd,
     CudaIpc,
     Vmm,
+    /// VMM memory that other hosts can import too.
+    Fabric,
 }
 
 /// A region as its engine describes it to peers.
@@ -46,22 +58,36 @@ pub struct RegionInfo {
 impl RegionInfo {
     /// The GPU that holds it, as its own process numbers them, or `None` for host memory.
     pub fn gpu(&self) -> Option<u32> {
-        match self.place {
-            Place::Host => None,
-            Place::Gpu(device) => Some(device),
-        }
+        self.place.gpu()
     }
 
     /// The address of `length` bytes at `offset`, if they are inside.
     pub(crate) fn locate(&self, offset: u64, length: u64) -> Result<u64> {
-        if offset > self.length || length > self.length - offset {
-            return Err(Error::invalid(format_args!(
-                "{length} bytes at offset {offset} lie outside the region, which has {} bytes",
-                self.length
-            )));
-        }
-        Ok(self.address.wrapping_add(offset))
+        check_inside(offset, length, self.length).map(|()| self.address.wrapping_add(offset))
     }
+
+    /// A caller's `(offset, length)` extents as pieces whose local side is in this region, and
+    /// their total size, which may not exceed `max_bytes`.
+    pub(crate) fn pieces(
+        &self,
+        extents: &[(u64, u64)],
+        max_bytes: u64,
+    ) -> Result<(SmallVec<[Piece; 2]>, u64)> {
+        let bytes = extents.iter().fold(0, |sum, (_, length)| length.saturating_add(sum));
+        check_inside(0, bytes, max_bytes)?;
+        let piece =
+            |&(remote, length)| Ok(Piece { local: self.locate(remote, length)?, remote, length });
+        Ok((extents.iter().map(piece).collect::<Result<_>>()?, bytes))
+    }
+}
+
+pub(crate) fn check_inside(offset: u64, length: u64, size: u64) -> Result<()> {
+    if offset > size || length > size - offset {
+        return Err(Error::invalid(format_args!(
+            "{length} bytes at offset {offset} lie outside the memory, which has {size} bytes"
+        )));
+    }
+    Ok(())
 }
 
 /// Who owns a region's memory.
@@ -120,7 +146,7 @@ impl Region {
         self.copy(self.at(offset, bytes.len())?, bytes.as_mut_ptr() as u64, bytes.len())
     }
 
-    /// Refuses all transfers from now on, and returns once none can touch the memory. After a
+    /// Refuses all transfers from now on, and returns once no peer can touch the memory. After a
     /// timeout the memory is still in use: call again, or leak it together with the region.
     pub fn retire(&self, deadline: Instant) -> Result<()> {
         self.core.origin.check()?;
@@ -132,12 +158,17 @@ impl Region {
         Err(Error::new(ErrorKind::TimedOut, text))
     }
 
-    /// `pieces` with their local offsets in this region turned into addresses.
-    pub(crate) fn resolve(&self, pieces: &[Piece]) -> Result<Vec<Piece>> {
+    /// The batch's pieces with their offsets in this region turned into addresses, and their kind.
+    pub(crate) fn resolve(&self, batch: &Batch) -> Result<(Vec<Piece>, Memory)> {
         self.core.origin.check()?;
+        if batch.stream != 0 {
+            let text = "a safe call cannot vouch for a CUDA stream; pass addresses, or stream 0";
+            return Err(Error::invalid(text));
+        }
         let info = &self.entry.info;
         let resolve = |it: &Piece| Ok(Piece { local: info.locate(it.local, it.length)?, ..*it });
-        pieces.iter().map(resolve).collect()
+        let memory = if self.gpu().is_some() { Memory::Gpu } else { Memory::Host };
+        Ok((batch.pieces.iter().map(resolve).collect::<Result<_>>()?, memory))
     }
 
     fn at(&self, offset: u64, length: usize) -> Result<u64> {

@@ -46,11 +46,8 @@ impl Plan {
             return Err(Error::invalid("a piece has a null address, or numbers beyond any memory"));
         }
         let parts = gpu::sort(batch.pieces, batch.memory)?.into_iter().map(|(place, pieces)| {
-            let after = match place {
-                Place::Host => None,
-                // SAFETY: the caller's promise.
-                Place::Gpu(device) => unsafe { gpu::Marker::on(device, batch.stream)? },
-            };
+            // SAFETY: the caller's promise.
+            let after = unsafe { gpu::Marker::on(place, batch.stream)? };
             Ok(Part { place, pieces, after })
         });
         Ok(Self { parts: parts.collect::<Result<_>>()? })
@@ -65,8 +62,8 @@ impl Peer {
         batch: &Batch,
         plan: &Plan,
         ticket: Ticket,
+        patience: &Patience,
     ) -> Result<Transport> {
-        let patience = &Patience::of(batch, &self.0.core.closed);
         // Waiting here and not on the GPU keeps a long kernel from holding up the peer's fences.
         plan.parts.iter().flat_map(|part| &part.after).try_for_each(|it| it.wait(patience))?;
         let epoch = batch.epoch.filter(|_| batch.direction == Direction::Write);

@@ -17,7 +17,10 @@ use crate::message::Refusal;
 use crate::patience::Patience;
 use crate::region::{Entry, Place};
 use crate::span::Span;
-use crate::{Piece, RegionInfo, Result, Transport, shm, tcp};
+use crate::{Piece, RegionInfo, Result, Transport, nvlink, shm, tcp};
+
+/// Why a transport that maps memory has no path.
+pub(crate) const ANOTHER_HOST: &str = "the peer is on another host or in another network namespace";
 
 /// A driver, or why this process cannot use its transport.
 pub(crate) type Started = Result<Box<dyn Driver>, String>;
@@ -28,7 +31,7 @@ pub(crate) fn start(transport: Transport) -> Started {
         Transport::Shm => Ok(Box::new(shm::Shm)),
         Transport::Tcp => Ok(Box::new(tcp::Tcp)),
         Transport::Rdma => Err("this build has no RDMA; build with `--features rdma`".into()),
-        Transport::Nvlink | Transport::Mnnvl => Err("this build has no GPU support".into()),
+        Transport::Nvlink | Transport::Mnnvl => Ok(Box::new(nvlink::Nvlink::new(transport))),
     }
 }
 

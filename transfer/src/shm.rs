@@ -7,14 +7,14 @@ use kvmesh_wire::codec;
 
 use crate::copy::{self, Run};
 use crate::gate::{Imports, Pass};
-use crate::keeper::Ticket;
+
 use crate::link::Link;
 use crate::memory::Mapping;
 use crate::message::Refusal;
-use crate::patience::Patience;
+
 use crate::region::{Backing, Place, Sharing};
-use crate::seam::{Answer, Caller, Driver, Job, Path, Service};
-use crate::span::Span;
+use crate::seam::{ANOTHER_HOST, Answer, Caller, Driver, Job, Path, Service};
+
 use crate::{Error, RegionId, RegionInfo, Result, Transport, gpu};
 
 /// Smaller jobs are likely to be read again soon, so they go through the cache.
@@ -28,7 +28,7 @@ pub(crate) struct Shm;
 impl Driver for Shm {
     fn path(&self, _offer: &[u8], same_host: bool) -> Result<Box<dyn Path>, String> {
         if !same_host {
-            return Err("the peer is on another host or in another network namespace".into());
+            return Err(ANOTHER_HOST.into());
         }
         Ok(Box::new(Segments(Imports::new())))
     }
@@ -59,15 +59,10 @@ struct Segment {
 struct Segments(Imports<RegionId, Segment>);
 
 impl Segments {
-    fn get(
-        &self,
-        link: &Link,
-        region: &RegionInfo,
-        ticket: Ticket,
-        wait: &Patience,
-    ) -> Result<Arc<Segment>> {
-        self.0.get(link, region.id, (region.id, ticket), wait, || {
-            let ((), files) = link.ask(Transport::Shm, &region.id, wait)?;
+    fn get(&self, link: &Link, job: &Job) -> Result<Arc<Segment>> {
+        let region = job.region;
+        self.0.get(link, region.id, job, || {
+            let ((), files) = link.ask(Transport::Shm, &region.id, job.patience)?;
             let file = files.first().ok_or_else(|| Error::declined("the peer sent no memory"))?;
             let mapping = Mapping::new(file.as_fd(), region.length)?;
             Ok(Segment { pins: gpu::Pins::new(mapping.address(), region.length), mapping })
@@ -85,9 +80,8 @@ impl Path for Segments {
     }
 
     fn warm(&self, link: &Link, job: &Job) -> Result<()> {
-        let segment = self.get(link, job.region, job.ticket, job.patience)?;
-        let proceed =
-            || link.through_gate(job.region.id, job.ticket, job.patience, |_| job.patience.check());
+        let segment = self.get(link, job)?;
+        let proceed = || link.through_gate(job, |pass| pass.proceed());
         segment.mapping.fault_in(&link.core.copiers, proceed)?;
         match job.place {
             Place::Host => Ok(()),
@@ -96,17 +90,17 @@ impl Path for Segments {
     }
 
     unsafe fn carry(&self, link: &Link, job: &Job) -> Result<()> {
-        let segment = self.get(link, job.region, job.ticket, job.patience)?;
+        let segment = self.get(link, job)?;
         let base = segment.mapping.address();
         if let Place::Gpu(device) = job.place {
             segment.pins.pin_for(device, job)?;
         }
         // SAFETY: the caller vouches for the local side. The remote side is inside the mapping,
         // which `segment` keeps alive and, for a GPU, pinned.
-        link.through_gate(job.region.id, job.ticket, job.patience, |pass| unsafe {
+        link.through_gate(job, |pass| unsafe {
             match job.place {
                 Place::Host => copy_on_host(link, job, base, pass),
-                Place::Gpu(device) => segment.pins.copy(device, job, || pass.check()),
+                Place::Gpu(device) => segment.pins.copy(device, job, || pass.proceed()),
             }
         })
     }
@@ -127,9 +121,9 @@ unsafe fn copy_on_host(link: &Link, job: &Job, base: u64, pass: &Pass) -> Result
     }
     let parts = job.span().split(PART_BYTES, usize::MAX);
     link.core.copiers.run(parts.len(), &|part| {
-        pass.check().and_then(|()| job.patience.check())?;
+        pass.proceed()?;
         // SAFETY: the caller's promise.
-        unsafe { copy::streaming(Span::iter(parts[part]).map(run)) };
+        unsafe { copy::streaming(parts[part].iter().map(run)) };
         Ok(())
     })
 }

@@ -28,7 +28,7 @@ use crate::seam::{Caller, Driver, Job, Path};
 use crate::span::{Span, joined};
 use crate::stream::Stream;
 use crate::threads::cores;
-use crate::{Error, ErrorKind, Piece, Result, gpu};
+use crate::{Error, ErrorKind, Result, gpu};
 
 /// The most streams that one job is spread over.
 const MAX_LANES: usize = 8;
@@ -214,10 +214,7 @@ pub(crate) fn serve(stream: &mut Stream, caller: &Caller) -> Result<()> {
         let claim = Claim { caller: Some(caller.incarnation), region: Some(region), ticket };
         let admitted = caller.keeper.admit(claim, access.clone()).and_then(|admission| {
             let info = caller.keeper.entry(region)?.info;
-            let pieces = extents.iter().map(|&(remote, length)| {
-                Ok(Piece { local: info.locate(remote, length)?, remote, length })
-            });
-            Ok((admission, info.place, pieces.collect::<Result<SmallVec<[Piece; 2]>>>()?))
+            Ok((admission, info.place, info.pieces(&extents, bytes)?.0))
         });
         match (admitted, direction) {
             (Ok((_admission, place, pieces)), Direction::Read) => {

@@ -1,76 +1,31 @@
-//! GPU memory. This build has no GPU support, and says so.
-#![allow(missing_docs)]
+//! GPU memory, through the CUDA driver, which is loaded at run time.
+//!
+//! Every call finds its device from an address or an argument, works in that device's primary
+//! context on any thread, and leaves the thread's current context as it was.
 
-use crate::region::{Place, Sharing};
-use crate::seam::Job;
-use crate::span::Span;
-use crate::{Error, ErrorKind, Memory, Piece, Result};
+mod buffer;
+pub(crate) mod device;
+mod driver;
+pub(crate) mod ipc;
+mod lane;
+mod locate;
+#[cfg(feature = "rdma")]
+mod nic;
+mod pins;
+mod stage;
+mod stream;
+pub(crate) mod topology;
+pub(crate) mod vmm;
 
-fn none<T>() -> Result<T> {
-    Err(Error::new(ErrorKind::Device, "this build has no GPU support"))
-}
-pub struct Buffer(u64);
-impl Buffer {
-    pub fn new(_: u32, _: u64) -> Result<Self> {
-        none()
-    }
-    pub fn shareable(_: u32, _: u64) -> Result<Self> {
-        none()
-    }
-    pub fn address(&self) -> u64 {
-        self.0
-    }
-}
-pub(crate) struct Marker;
-impl Marker {
-    pub unsafe fn on(_: u32, _: u64) -> Result<Option<Self>> {
-        none()
-    }
-    pub fn wait(&self, _: &crate::patience::Patience) -> Result<()> {
-        none()
-    }
-}
-pub(crate) struct Pins;
-impl Pins {
-    pub fn new(_: u64, _: u64) -> Self {
-        Self
-    }
-    pub fn pin_all(&self, _: u32, _: impl Fn() -> Result<()>) -> Result<()> {
-        none()
-    }
-    pub fn pin_for(&self, _: u32, _: &Job) -> Result<()> {
-        none()
-    }
-    pub unsafe fn copy(&self, _: u32, _: &Job, _: impl Fn() -> Result<()>) -> Result<()> {
-        none()
-    }
-}
-pub(crate) fn has_vmm(_: u32) -> Result<bool> {
-    none()
-}
-pub(crate) fn device_in_use() -> Option<u32> {
-    None
-}
-pub(crate) fn describe(_: u64, _: u64) -> Result<(Place, Sharing)> {
-    Ok((Place::Host, Sharing::None))
-}
-pub(crate) fn sort(_: &[Piece], memory: Memory) -> Result<[(Place, Option<Vec<Piece>>); 1]> {
-    if memory == Memory::Gpu { none() } else { Ok([(Place::Host, None)]) }
-}
-pub(crate) unsafe fn copy(_: u32, _: u64, _: u64, _: u64) -> Result<()> {
-    none()
-}
-pub(crate) unsafe fn stage_out(
-    _: u32,
-    _: Span,
-    _: impl FnMut((u64, u64)) -> Result<()>,
-) -> Result<()> {
-    none()
-}
-pub(crate) unsafe fn stage_in(
-    _: u32,
-    _: Span,
-    _: impl FnMut((u64, u64)) -> Result<()>,
-) -> Result<()> {
-    none()
-}
+pub use buffer::Buffer;
+pub(crate) use device::device_in_use;
+pub use device::devices;
+pub(crate) use lane::{Lane, Pinned, Reach, copy};
+pub use locate::device_of;
+pub(crate) use locate::{describe, sort};
+#[cfg(feature = "rdma")]
+pub(crate) use nic::{dma_buf, flush_remote_writes, pci_address, scatter};
+pub(crate) use pins::Pins;
+pub(crate) use stage::{packing, stage_in, stage_out};
+pub(crate) use stream::Marker;
+pub use stream::Stream;

@@ -1,0 +1,96 @@
+//! GPU memory that we allocate.
+
+use super::device::within;
+use super::driver::cu;
+use super::lane::{Lane, copy};
+use super::vmm;
+use crate::region::check_inside;
+use crate::{Error, Result};
+
+/// Zeroed GPU memory. Dropping it waits for the device's queued work, as `cudaFree` does.
+#[derive(Debug)]
+pub struct Buffer {
+    device: u32,
+    address: u64,
+    length: u64,
+    vmm: Option<vmm::Mapping>,
+}
+
+impl Buffer {
+    /// Plain memory, as from `cudaMalloc`. Registered, it is reached over `nvlink`.
+    pub fn new(device: u32, bytes: u64) -> Result<Self> {
+        Self::allocate(device, bytes, || {
+            let mut address = 0;
+            // SAFETY: the first argument is a place for the result.
+            unsafe { cu!(cuMemAlloc_v2(&mut address, bytes as usize)).map(|()| (address, None)) }
+        })
+    }
+
+    /// VMM memory that can be shared by fabric handle where creating one succeeds, and by file
+    /// descriptor otherwise. Registered, it is reached over `mnnvl`.
+    pub fn shareable(device: u32, bytes: u64) -> Result<Self> {
+        Self::allocate(device, bytes, || {
+            vmm::allocate(device, bytes).map(|it| (it.address(), Some(it)))
+        })
+    }
+
+    /// The GPU that holds it.
+    pub fn device(&self) -> u32 {
+        self.device
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its size in bytes.
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// Copies `bytes` into it at `offset`, without waiting for any stream.
+    pub fn upload(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let length = bytes.len() as u64;
+        check_inside(offset, length, self.length)?;
+        // SAFETY: one side is a borrowed slice, and the other is inside the buffer.
+        unsafe { copy(self.device, bytes.as_ptr() as u64, self.address + offset, length) }
+    }
+
+    /// Fills `bytes` from it at `offset`, without waiting for any stream.
+    pub fn download(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let length = bytes.len() as u64;
+        check_inside(offset, length, self.length)?;
+        // SAFETY: one side is a borrowed slice, and the other is inside the buffer.
+        unsafe { copy(self.device, self.address + offset, bytes.as_mut_ptr() as u64, length) }
+    }
+
+    fn allocate(
+        device: u32,
+        length: u64,
+        allocate: impl FnOnce() -> Result<(u64, Option<vmm::Mapping>)>,
+    ) -> Result<Self> {
+        if length == 0 {
+            return Err(Error::invalid("a GPU buffer needs a size of at least 1 byte"));
+        }
+        let (address, vmm) = within(device, allocate).map_err(|error| {
+            error.about(format_args!("cannot allocate {length} bytes on GPU {device}"))
+        })?;
+        let buffer = Self { device, address, length, vmm };
+        // SAFETY: the range was just allocated.
+        unsafe { Lane::take(device)?.zero(address, length)? };
+        Ok(buffer)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours. VMM memory goes with its mapping, which does not wait.
+        let _ = within(self.device, || unsafe {
+            match self.vmm {
+                Some(_) => cu!(cuCtxSynchronize()),
+                None => cu!(cuMemFree_v2(self.address)),
+            }
+        });
+    }
+}

@@ -1,0 +1,114 @@
+//! Calls into the CUDA driver that fail where `cudarc` alone would panic.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Calls a driver function, for its status. A driver that lacks it answers "not supported".
+macro_rules! status {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        static PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        if *PRESENT.get_or_init(|| $crate::gpu::driver::has(stringify!($function))) {
+            cudarc::driver::sys::$function($($argument),*)
+        } else {
+            cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
+        }
+    }};
+}
+
+/// Calls a driver function, and names it in the error.
+macro_rules! cu {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::gpu::driver::check(
+            stringify!($function),
+            $crate::gpu::driver::status!($function($($argument),*)),
+        )
+    };
+}
+
+pub(super) use {cu, status};
+
+fn is_installed() -> bool {
+    static INSTALLED: OnceLock<bool> = OnceLock::new();
+    // SAFETY: loading the driver runs only its own initialisers.
+    *INSTALLED.get_or_init(|| unsafe { sys::is_culib_present() })
+}
+
+pub(super) fn has(function: &str) -> bool {
+    // SAFETY: the library is there, and the symbol is only looked up.
+    is_installed() && unsafe { sys::culib().get::<*const c_void>(function.as_bytes()).is_ok() }
+}
+
+pub(super) fn check(function: &str, status: CUresult) -> Result<()> {
+    let (kind, remedy) = match status {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => (ErrorKind::Exhausted, "ask for less, or free some"),
+        CUresult::CUDA_ERROR_NOT_SUPPORTED => (ErrorKind::Device, "it needs a newer driver or GPU"),
+        _ => (ErrorKind::Device, "check the GPU with `nvidia-smi` and `kvmesh doctor`"),
+    };
+    let mut text = std::ptr::null();
+    // SAFETY: the driver stores a pointer to a static string, or fails.
+    let text = unsafe {
+        match status!(cuGetErrorString(status, &mut text)) {
+            CUresult::CUDA_SUCCESS => CStr::from_ptr(text).to_string_lossy(),
+            _ => "unknown error".into(),
+        }
+    };
+    let code = status as u32;
+    Err(Error::new(kind, format_args!("{function} failed: {text} (CUDA error {code}); {remedy}")))
+}
+
+/// Loads and initialises the driver. This creates no context.
+pub(super) fn initialise() -> Result<()> {
+    if !is_installed() {
+        let text = "libcuda.so.1 was not found; install the NVIDIA driver, or use host memory";
+        return Err(Error::new(ErrorKind::Device, text));
+    }
+    // SAFETY: it has no preconditions.
+    unsafe { cu!(cuInit(0)) }
+}
+
+/// Whether this process has initialised CUDA, found without loading or initialising it. Only then
+/// can an address be GPU memory.
+pub(super) fn is_initialised() -> bool {
+    // SAFETY: the argument is a place for the result.
+    is_loaded() && unsafe { status!(cuDeviceGetCount(&mut 0)) } == CUresult::CUDA_SUCCESS
+}
+
+/// Asked for every batch, so the libraries are searched only when there are new ones.
+fn is_loaded() -> bool {
+    static LOADED: AtomicBool = AtomicBool::new(false);
+    static LOADS_SEARCHED: AtomicU64 = AtomicU64::new(0);
+
+    unsafe extern "C" fn visit(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        loads: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid description, and `loads` is the variable below.
+        let (info, loads) = unsafe { (&*info, &mut *loads.cast::<u64>()) };
+        *loads = info.dlpi_adds;
+        if *loads == LOADS_SEARCHED.load(Ordering::Acquire) {
+            return 1;
+        }
+        // SAFETY: a name that is there is a C string.
+        let path = (!info.dlpi_name.is_null()).then(|| unsafe { CStr::from_ptr(info.dlpi_name) });
+        let name = path.and_then(|path| path.to_bytes().rsplit(|byte| *byte == b'/').next());
+        let found = name.is_some_and(|name| name.starts_with(b"libcuda.so"));
+        c_int::from(LOADED.fetch_or(found, Ordering::AcqRel) || found)
+    }
+
+    if !LOADED.load(Ordering::Acquire) {
+        let mut loads = 0u64;
+        // SAFETY: `visit` keeps to the callback's contract.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loads).cast()) };
+        if LOADS_SEARCHED.load(Ordering::Relaxed) != loads {
+            LOADS_SEARCHED.store(loads, Ordering::Release);
+        }
+    }
+    LOADED.load(Ordering::Acquire)
+}

@@ -1,0 +1,115 @@
+//! Peer access between the GPUs of a host, which is asked for and never assumed.
+
+use std::ffi::c_int;
+
+use cudarc::driver::sys::CUresult;
+
+use super::device::{Device, devices, uuid, within};
+use super::driver::{check, cu, status};
+use crate::{Error, Result};
+
+/// What a host's GPUs can do for each other.
+pub(crate) trait Topology {
+    fn can_access(&self, from: u32, to: u32) -> Result<bool>;
+    fn enable(&self, from: u32, to: u32) -> Result<CUresult>;
+}
+
+/// This process's GPUs.
+pub(crate) struct Visible;
+
+impl Visible {
+    /// This process's number for a GPU, if it can see it.
+    pub fn find(wanted: [u8; 16]) -> Result<Option<u32>> {
+        Ok((0..devices()?).find(|device| uuid(*device).is_ok_and(|uuid| uuid == wanted)))
+    }
+}
+
+impl Topology for Visible {
+    fn can_access(&self, from: u32, to: u32) -> Result<bool> {
+        let mut able = 0;
+        // SAFETY: the first argument is a place for the result.
+        unsafe { cu!(cuDeviceCanAccessPeer(&mut able, from as c_int, to as c_int))? };
+        Ok(able != 0)
+    }
+
+    fn enable(&self, from: u32, to: u32) -> Result<CUresult> {
+        let context = Device::get(to)?.context;
+        // SAFETY: the context is retained for good.
+        within(from, || Ok(unsafe { status!(cuCtxEnablePeerAccess(context, 0)) }))
+    }
+}
+
+/// Lets GPU `near` and GPU `far` reach each other's memory, or declines.
+pub(crate) fn connect(topology: &impl Topology, near: u32, far: u32) -> Result<()> {
+    if near == far {
+        return Ok(());
+    }
+    let both_ways = [(near, far), (far, near)];
+    for (from, to) in both_ways {
+        if !topology.can_access(from, to)? {
+            return Err(Error::declined(format_args!(
+                "GPU {from} has no peer access to GPU {to}; see `nvidia-smi topo -p2p r`"
+            )));
+        }
+    }
+    both_ways.into_iter().try_for_each(|(from, to)| match topology.enable(from, to)? {
+        CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+        status => check("cuCtxEnablePeerAccess", status).map_err(Error::declined),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+    use crate::ErrorKind;
+
+    struct Described {
+        links: &'static [(u32, u32)],
+        answer: CUresult,
+        enabled: RefCell<Vec<(u32, u32)>>,
+    }
+
+    fn described(links: &'static [(u32, u32)], answer: CUresult) -> Described {
+        Described { links, answer, enabled: RefCell::default() }
+    }
+
+    impl Topology for Described {
+        fn can_access(&self, from: u32, to: u32) -> Result<bool> {
+            Ok(self.links.contains(&(from, to)))
+        }
+
+        fn enable(&self, from: u32, to: u32) -> Result<CUresult> {
+            self.enabled.borrow_mut().push((from, to));
+            Ok(self.answer)
+        }
+    }
+
+    #[test]
+    fn access_is_enabled_both_ways_even_if_it_already_was() {
+        for answer in [CUresult::CUDA_SUCCESS, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED] {
+            let host = described(&[(0, 1), (1, 0)], answer);
+            connect(&host, 0, 1).unwrap();
+            connect(&host, 2, 2).unwrap();
+            assert_eq!(*host.enabled.borrow(), [(0, 1), (1, 0)]);
+        }
+    }
+
+    #[test]
+    fn a_pair_without_access_either_way_is_left_to_another_transport() {
+        for links in [&[][..], &[(0, 1)], &[(1, 0)]] {
+            let host = described(links, CUresult::CUDA_SUCCESS);
+            let error = connect(&host, 0, 1).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::NoTransport);
+            assert!(error.to_string().contains("no peer access"), "{error}");
+            assert!(host.enabled.borrow().is_empty());
+        }
+    }
+
+    #[test]
+    fn a_gpu_with_too_many_peers_is_left_to_another_transport() {
+        let host = described(&[(0, 1), (1, 0)], CUresult::CUDA_ERROR_TOO_MANY_PEERS);
+        assert_eq!(connect(&host, 0, 1).unwrap_err().kind(), ErrorKind::NoTransport);
+    }
+}
