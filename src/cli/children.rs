@@ -83,6 +83,10 @@ impl Child {
         Ok(self.read_line()?.rsplit(' ').next().unwrap_or_default().parse()?)
     }
 
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
     /// `Signal::STOP` pauses it, `Signal::CONT` resumes it and `Signal::KILL` kills it.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         // Once it has been waited for, its id may be another process's.

@@ -1,5 +1,6 @@
 //! The `kvmesh` command. It lives in the library so that the Python package can run it too.
 
+mod bench;
 mod children;
 mod completions;
 mod connect;
@@ -94,6 +95,8 @@ enum Command {
     Member(member::Args),
     /// List namespaces, set their quotas, or clear one
     Namespace(namespace::Args),
+    /// Measure puts and gets beside this machine's own limits
+    Bench(bench::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -118,6 +121,7 @@ impl Command {
             Self::Node(args) => node::run(args),
             Self::Member(args) => member::run(args),
             Self::Namespace(args) => namespace::run(args),
+            Self::Bench(args) => bench::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }
