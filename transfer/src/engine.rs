@@ -47,6 +47,9 @@ pub struct EngineConfig {
     pub trust: Trust,
     /// The transports that it may use and offer.
     pub transports: Transports,
+    /// The RDMA ports that it may use, such as `mlx5_0,mlx5_1:2`. The default is those in
+    /// `KVMESH_RDMA_DEVICES`, or else all.
+    pub rdma_devices: Option<String>,
 }
 
 /// What an engine's threads, peers and regions share.
@@ -92,9 +95,9 @@ struct Running {
 impl Engine {
     /// Starts an engine. It touches no GPU until it is given GPU memory.
     pub fn start(config: EngineConfig) -> Result<Self> {
-        let allowed = config.transports;
+        let (allowed, rdma_devices) = (config.transports, config.rdma_devices.clone());
         Self::start_with(config, |transport| match allowed.contains(transport) {
-            true => seam::start(transport),
+            true => seam::start(transport, rdma_devices.as_deref()),
             false => Err(format!("the allowed transports are {allowed}")),
         })
     }
@@ -103,7 +106,7 @@ impl Engine {
         config: EngineConfig,
         start: impl Fn(Transport) -> seam::Started,
     ) -> Result<Self> {
-        let EngineConfig { listen, advertise, trust, transports } = config;
+        let EngineConfig { listen, advertise, trust, transports, .. } = config;
         let bound = listen.as_ref().map(|address| server::bind(address, &trust)).transpose()?;
         let address = listen.zip(bound.as_ref()).map(|(listen, (_, bound))| {
             let address = advertise.unwrap_or_else(|| {
@@ -272,6 +275,7 @@ impl Engine {
             Arc::new(Entry { info: RegionInfo { id, address, length, place, sharing }, backing });
         let prepared = Some(self.prepare_in(address, length, place)?);
         core.keeper.insert(entry.clone())?;
+        core.running_drivers().for_each(|driver| driver.expose(&entry.info));
         Ok(Region { entry, core, prepared })
     }
 }

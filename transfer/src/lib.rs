@@ -45,6 +45,7 @@ mod notice;
 mod nvlink;
 mod patience;
 mod peer;
+pub mod rdma;
 mod region;
 mod route;
 mod seam;

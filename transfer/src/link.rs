@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 use kvmesh_wire::handshake::Role;
@@ -52,6 +52,9 @@ pub(crate) struct Link {
     control: Mutex<Control>,
     watch: Watch,
     broken: AtomicBool,
+    /// For work that outlives the call that began it.
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+    pub this: Weak<Self>,
 }
 
 impl Link {
@@ -60,7 +63,7 @@ impl Link {
         address: &Address,
         expected: Option<Incarnation>,
         patience: &Patience,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let mut stream = Stream::dial(address, patience)?;
         let incarnation = greet(core, &mut stream, expected, patience)?;
         // Only that incarnation on this very host can answer on its Unix socket.
@@ -91,7 +94,8 @@ impl Link {
                 Err(reason) => drop(reasons.insert(*transport, reason.into())),
             }
         }
-        Ok(Self {
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             paths,
             core: core.clone(),
             address: address.clone(),
@@ -103,7 +107,7 @@ impl Link {
             control: Mutex::new(Control { stream, reply_owed: false }),
             watch,
             broken: AtomicBool::new(false),
-        })
+        }))
     }
 
     /// Opens a further TCP connection to the same incarnation.

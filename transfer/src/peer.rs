@@ -160,7 +160,7 @@ impl State {
             return Ok(link);
         }
         self.disconnect();
-        let link = Arc::new(Link::open(&self.core, &self.address, self.expected, patience)?);
+        let link = Link::open(&self.core, &self.address, self.expected, patience)?;
         *self.link.write() = Some(link.clone());
         Ok(link)
     }

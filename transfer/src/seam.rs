@@ -26,11 +26,11 @@ pub(crate) const ANOTHER_HOST: &str = "the peer is on another host or in another
 pub(crate) type Started = Result<Box<dyn Driver>, String>;
 
 /// Starts `transport` for one engine. It must be quick, and must leave CUDA alone.
-pub(crate) fn start(transport: Transport) -> Started {
+pub(crate) fn start(transport: Transport, rdma_devices: Option<&str>) -> Started {
     match transport {
         Transport::Shm => Ok(Box::new(shm::Shm)),
         Transport::Tcp => Ok(Box::new(tcp::Tcp)),
-        Transport::Rdma => Err("this build has no RDMA; build with `--features rdma`".into()),
+        Transport::Rdma => crate::rdma::start(rdma_devices),
         Transport::Nvlink | Transport::Mnnvl => Ok(Box::new(nvlink::Nvlink::new(transport))),
     }
 }
@@ -55,6 +55,9 @@ pub(crate) trait Driver: Send + Sync {
     fn prepare(&self, _address: u64, _length: u64, _place: Place) -> Result<Option<Preparation>> {
         Ok(None)
     }
+
+    /// Learns of a new region, which is in the keeper's table. [`Self::retire`] will follow.
+    fn expose(&self, _region: &RegionInfo) {}
 
     /// Ends whatever access to `region` the [`Keeper`] does not know of, before returning. The
     /// region has already left the keeper's table. It may be called more than once.

@@ -1,0 +1,214 @@
+//! Memory that is registered with NICs.
+//!
+//! Only memory that its owner has promised to keep is ever registered, and only for as long as the
+//! promise lasts. The rest is copied through a [`Bounce`](super::bounce::Bounce).
+
+use std::cell::UnsafeCell;
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvmesh_wire::{RegionId, Size};
+use parking_lot::Mutex;
+
+use super::chain::Keys;
+use super::fault;
+use super::ports::{Port, distances};
+use super::topology::{Distance, Site};
+use super::verbs::{Access, Device, Key, MemoryRegion, Source};
+use crate::patience::Patience;
+use crate::region::Place;
+use crate::{Error, Result, gpu};
+
+/// Smaller chunks fit every NIC's tables, and let a deadline interrupt a large registration.
+const WANTED_CHUNK_BYTES: u64 = 1 << 30;
+
+/// How long a failed registration is remembered, since failing can take as long as succeeding.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+/// How many prepared ranges below an address are looked at. They may overlap.
+const MAX_NESTING: usize = 16;
+
+/// One packet at the largest MTU.
+pub(super) const SCRATCH_BYTES: u32 = 4096;
+
+/// A range of memory, registered with each device when that first needs it.
+pub(super) struct Pinned {
+    pub start: u64,
+    pub length: u64,
+    /// From each port.
+    pub distances: Arc<[Distance]>,
+    place: Place,
+    access: Access,
+    /// By device name. `None` once released.
+    devices: Mutex<Option<HashMap<String, Registration>>>,
+}
+
+/// A range's keys on one device. They hold no registration: once the range is released, a request
+/// that uses them fails.
+#[derive(Clone)]
+pub(super) struct KeyPair {
+    pub local: Arc<Keys>,
+    pub remote: Arc<Keys>,
+}
+
+#[derive(Default)]
+struct Registration {
+    chunks: Vec<MemoryRegion>,
+    keys: Option<KeyPair>,
+    failed: Option<(Instant, Error)>,
+}
+
+impl Pinned {
+    /// # Safety
+    /// The range stays allocated until the result is released or dropped, and peers may write to it
+    /// if `access` says so.
+    pub unsafe fn new(
+        ports: &[Port],
+        start: u64,
+        length: u64,
+        place: Place,
+        access: Access,
+    ) -> Self {
+        let site = match place {
+            Place::Host => Site::of_host_memory(start, length),
+            Place::Gpu(device) => site_of_gpu(device),
+        };
+        let (distances, devices) = (distances(ports, &site), Mutex::new(Some(HashMap::new())));
+        Self { start, length, distances, place, access, devices }
+    }
+
+    pub fn holds(&self, address: u64, length: u64) -> bool {
+        address >= self.start && address + length <= self.start + self.length
+    }
+
+    /// Registers the range if need be. What was done before `patience` ran out is kept.
+    pub fn keys(&self, device: &Arc<Device>, patience: &Patience) -> Result<KeyPair> {
+        let mut devices = patience.lock(&self.devices)?;
+        let devices = devices.as_mut().ok_or_else(|| Error::declined("the memory was released"))?;
+        if let Some(keys) = devices.get(&device.name).and_then(|known| known.keys.clone()) {
+            return Ok(keys);
+        }
+        let registration = devices.entry(device.name.clone()).or_default();
+        if let Some((_, error)) =
+            registration.failed.as_ref().filter(|f| f.0.elapsed() < RETRY_AFTER)
+        {
+            return Err(error.clone());
+        }
+        let chunk_bytes = chunk_bytes(device.max_region_bytes());
+        for offset in (0..self.length).step_by(chunk_bytes as usize).skip(registration.chunks.len())
+        {
+            patience.check()?;
+            match self.register(device, offset, chunk_bytes.min(self.length - offset)) {
+                Ok(chunk) => registration.chunks.push(chunk),
+                Err(error) => {
+                    registration.chunks.clear();
+                    registration.failed = Some((Instant::now(), error.clone()));
+                    return Err(error);
+                }
+            }
+            patience.progress();
+        }
+        let keys = |side: fn(&MemoryRegion) -> Key| {
+            Arc::new(Keys { chunk_bytes, chunks: registration.chunks.iter().map(side).collect() })
+        };
+        let keys = KeyPair { local: keys(|chunk| chunk.local), remote: keys(|chunk| chunk.remote) };
+        Ok(registration.keys.insert(keys).clone())
+    }
+
+    /// Returns once no NIC can touch the range.
+    pub fn release(&self) {
+        // Assigning drops the regions under the lock, so a second caller waits for the first.
+        *self.devices.lock() = None;
+    }
+
+    fn register(&self, device: &Arc<Device>, offset: u64, length: u64) -> Result<MemoryRegion> {
+        let start = self.start + offset;
+        // SAFETY: by the contract of `new`, since the region is dropped on release.
+        let register =
+            |source| unsafe { MemoryRegion::register(device, start, length, source, self.access) };
+        let Place::Gpu(gpu) = self.place else {
+            let explain = |error| fault::pinning(&device.name, self.length, &error);
+            return register(Source::Address).map_err(explain);
+        };
+        let exported = gpu::dma_buf(gpu, start, length);
+        let by_dma_buf = exported.as_ref().map_err(Error::to_string).and_then(|(file, offset)| {
+            register(Source::DmaBuf { file: file.as_fd(), offset: *offset })
+                .map_err(|error| error.to_string())
+        });
+        by_dma_buf.or_else(|dma_buf| {
+            register(Source::Address).map_err(|peermem| {
+                Error::declined(format_args!(
+                    "{} cannot reach {} on GPU {gpu} by dma-buf ({dma_buf}) or by peermem \
+                     ({peermem}); use NVIDIA's open kernel driver on Linux 5.12 or later, or run \
+                     `modprobe nvidia-peermem`",
+                    device.name,
+                    Size(self.length)
+                ))
+            })
+        })
+    }
+}
+
+pub(super) fn site_of_gpu(device: u32) -> Site {
+    let site = |address: String| Site::of_device(&Path::new("/sys/bus/pci/devices").join(address));
+    gpu::pci_address(device).map(site).unwrap_or_default()
+}
+
+/// A power of two, so that chunks begin at the same offset in their pages.
+fn chunk_bytes(device_limit: u64) -> u64 {
+    1 << device_limit.clamp(1, WANTED_CHUNK_BYTES).ilog2()
+}
+
+/// An engine's pinned ranges.
+#[derive(Default)]
+pub(super) struct Table {
+    pub regions: HashMap<RegionId, Arc<Pinned>>,
+    /// The same, by start. They never overlap.
+    pub regions_by_start: BTreeMap<u64, Arc<Pinned>>,
+    /// By start, and a number that tells equal starts apart.
+    pub prepared: BTreeMap<(u64, usize), Arc<Pinned>>,
+}
+
+impl Table {
+    /// The range that holds these bytes. A region is preferred, being registered already.
+    pub fn find(&self, address: u64, length: u64) -> Option<&Arc<Pinned>> {
+        let region = self.regions_by_start.range(..=address).next_back().map(|(_, it)| it);
+        let prepared = self.prepared.range(..=(address, usize::MAX)).rev().map(|(_, it)| it);
+        region.into_iter().chain(prepared.take(MAX_NESTING)).find(|it| it.holds(address, length))
+    }
+}
+
+/// A page that only NICs use, and whose contents mean nothing.
+pub(super) struct Scratch {
+    // Fields drop in order.
+    pub region: MemoryRegion,
+    _page: Box<Page>,
+}
+
+#[repr(align(4096))]
+struct Page(UnsafeCell<[u8; SCRATCH_BYTES as usize]>);
+
+impl Scratch {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let page = Box::new(Page(UnsafeCell::new([0; _])));
+        let (start, length) = (page.0.get() as u64, SCRATCH_BYTES.into());
+        // SAFETY: the page outlives the region, and we never look at it.
+        unsafe { MemoryRegion::register(device, start, length, Source::Address, Access::Peers) }
+            .map(|region| Self { region, _page: page })
+            .map_err(|error| fault::pinning(&device.name, length, &error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_fit_the_largest_region_that_the_device_takes() {
+        assert_eq!(chunk_bytes(u64::MAX), 1 << 30);
+        assert_eq!(chunk_bytes((1 << 28) - 1), 1 << 27);
+    }
+}
