@@ -30,8 +30,8 @@ pub struct MasterConfig {
     pub trust: Trust,
     /// What it decides by while it leads.
     pub settings: Settings,
-    /// A snapshot replaces the log on disk once that has this many bytes, and half as many as the
-    /// last snapshot.
+    /// A snapshot replaces the log on disk once that has this many bytes, and as many again for
+    /// every 128 MiB of the last snapshot.
     pub snapshot_after_bytes: u64,
     /// How much of the log stays in memory for a member that is away. One that misses more is sent
     /// a snapshot.

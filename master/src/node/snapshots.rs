@@ -14,6 +14,8 @@ use crate::state::{Snapshot, State};
 
 /// The most log that is kept in memory for a member that answers but has yet to catch up.
 const MAX_LOG_BYTES: u64 = 1 << 30;
+/// Larger snapshots are taken more rarely, which bounds what they add to the disk's writes.
+const SNAPSHOT_STEP_BYTES: u64 = 128 << 20;
 /// The pause after sending a member a snapshot, before it may be sent another.
 const RESEND_TICKS: u64 = 10;
 
@@ -80,6 +82,11 @@ impl Snapshots {
         }
     }
 
+    /// The index and size of the one on disk.
+    pub fn stored(&self) -> (u64, u64) {
+        (self.stored_index, self.stored_bytes)
+    }
+
     pub fn forget_captures(&mut self) {
         self.captures.clear();
     }
@@ -98,8 +105,8 @@ impl Node {
 
     pub(super) fn save_snapshot_if_due(&mut self) {
         let it = &self.snapshots;
-        // Waiting for half a snapshot's worth of log bounds what snapshots add to the writes.
-        let is_due = it.unsaved_bytes > it.after_bytes.max(it.stored_bytes / 2);
+        let steps = 1 + it.stored_bytes / SNAPSHOT_STEP_BYTES;
+        let is_due = it.unsaved_bytes > it.after_bytes.saturating_mul(steps);
         if self.durable && is_due && !it.is_saving && !it.is_captured_for(None) {
             self.capture(None);
         }

@@ -151,3 +151,49 @@ impl Write for SyncedFile {
         self.file.sync_data()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{EvictionPolicy, MasterConfig};
+
+    fn sample() -> (Vec<u8>, Settings) {
+        let mut config = MasterConfig::new("master:7460".parse().unwrap());
+        config.settings.eviction = EvictionPolicy::Lru;
+        let (Image { point, mut state, .. }, mut bytes) = (Image::initial(&config), Vec::new());
+        let size = write(&mut bytes, &point, state.snapshot(), || false).unwrap();
+        assert_eq!(size, bytes.len() as u64);
+        (bytes, config.settings)
+    }
+
+    #[test]
+    fn the_copy_is_the_stream_and_nothing_after_it() {
+        let ((bytes, settings), mut copy) = (sample(), Vec::new());
+        let image = read(bytes.chain(&b"more"[..]), &mut copy, &settings).unwrap();
+        assert_eq!((image.point.index, image.bytes, &copy), (1, bytes.len() as u64, &bytes));
+    }
+
+    #[test]
+    fn every_changed_bit_and_every_cut_is_refused() {
+        let (bytes, settings) = sample();
+        for at in 0..bytes.len() {
+            assert!(read(&bytes[..at], io::sink(), &settings).is_err());
+            for bit in 0..8 {
+                let mut changed = bytes.clone();
+                changed[at] ^= 1 << bit;
+                assert!(read(&changed[..], io::sink(), &settings).is_err());
+            }
+        }
+    }
+
+    #[test]
+    fn noise_under_good_checksums_is_refused() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for length in 0..300 {
+            let (noise, mut bytes) = ((0..length).map(|_| random.u8(..)).collect(), Vec::new());
+            write(&mut bytes, &Point::default(), [noise].into_iter(), || false).unwrap();
+            let refused = read(&bytes[..], io::sink(), &Settings::default());
+            assert!(matches!(refused, Err(StreamError::Content(_))));
+        }
+    }
+}

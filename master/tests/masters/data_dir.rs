@@ -21,11 +21,9 @@ fn filled() -> (TempDir, MasterConfig) {
     let mut caller = Caller::of(&master);
     caller.add_store();
     caller.put(0..KEYS / 2);
-    let is_large = |file: &PathBuf| fs::metadata(file).is_ok_and(|it| it.len() > 4000);
-    eventually("a snapshot has replaced the first", || {
-        let snapshots = files(dir.path(), "snapshot-");
-        (snapshots.len() == 1 && !snapshots[0].ends_with("snapshot-saving"))
-            .then(|| snapshots.into_iter().find(is_large))?
+    eventually("one snapshot holds most of the puts", || {
+        let [snapshot] = &files(dir.path(), "snapshot-")[..] else { return None };
+        snapshot.to_str()?.rsplit('-').next()?.parse().ok().filter(|index: &u64| *index > 10)
     });
     master.stop();
     Caller::of(&Master::start(config.clone()).unwrap()).put(KEYS / 2..KEYS);
@@ -78,6 +76,21 @@ fn assert_damaged(config: &MasterConfig) {
 #[test]
 fn a_restart_restores_the_snapshot_and_the_log() {
     let (_dir, config) = filled();
+    assert_intact(config);
+}
+
+/// The directory was written by the first release, and is never made again.
+#[test]
+fn a_directory_of_the_first_release_opens() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/data-dir-1");
+    let (_dir, config) = copy(&fixture);
+    let master = Master::start(config.clone()).unwrap();
+    let mut caller = Caller::of(&master);
+    let Response::Namespaces(namespaces) = caller.call(Request::Namespaces) else { panic!() };
+    assert_eq!((namespaces[0].objects, namespaces[0].quota_bytes), (KEYS, Some(1 << 30)));
+    let removed = MemberChange::Add(Member { id: 2, address: fresh_address() });
+    assert!(caller.change(removed).unwrap_err().contains("id 2"));
+    master.stop();
     assert_intact(config);
 }
 
