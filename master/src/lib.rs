@@ -15,10 +15,13 @@
 mod config;
 mod error;
 pub mod eviction;
+mod http;
 mod master;
 mod metrics;
 mod node;
 mod server;
+#[cfg(test)]
+mod sim;
 pub mod state;
 mod storage;
 

@@ -8,6 +8,7 @@ use actix::Addr;
 use kvmesh_protocol::wire::{Address, Trust};
 use parking_lot::Mutex;
 
+use crate::http::Http;
 use crate::server::{self, Server, Stop};
 use crate::{MasterConfig, MasterError};
 
@@ -30,12 +31,20 @@ impl Master {
         config.check()?;
         let (listener, address) = listen(&config.listen, &config.trust)?;
         config.listen = address.clone();
+        let http = config.http.as_ref().map(|http| listen(http, &config.trust)).transpose()?;
+        let (http_listener, http_address) = http.unzip();
         let failure = Arc::new(OnceLock::new());
         let (started, outcome) = mpsc::channel();
         let serve = {
             let failure = failure.clone();
             move || {
-                let on_start = |server| _ = started.send(server);
+                let (mut http, trust) = (None, config.trust.clone());
+                let on_start = |server: Addr<Server>| {
+                    let start = |listener| Http::start(listener, server.clone(), trust);
+                    http = http_listener.map(start).transpose()?;
+                    _ = started.send(server);
+                    Ok(())
+                };
                 if let Err(error) = server::run(config, listener, on_start) {
                     failure.get_or_init(|| error);
                 }
@@ -48,7 +57,7 @@ impl Master {
             let panicked = || MasterError::internal("it panicked while starting");
             return Err(failure.get().cloned().unwrap_or_else(panicked));
         };
-        Ok(Self { address, http_address: None, server, failure, thread: Mutex::new(Some(thread)) })
+        Ok(Self { address, http_address, server, failure, thread: Mutex::new(Some(thread)) })
     }
 
     /// Where it listens, with the port that it took if it was asked for port 0.

@@ -1,14 +1,14 @@
-//! What the server counts as it goes.
+//! What the server times as it goes.
 
 use kvmesh_protocol::Request;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-/// The kinds of request whose times are kept apart. A store's poll waits on purpose, and a view is
-/// a ping, so neither is timed.
-pub(crate) const OPERATIONS: [&str; 6] =
-    ["reserve", "commit", "edit", "locate", "confirm", "other"];
+/// The kinds of request whose times are kept apart.
+const OPERATIONS: [&str; 6] = ["reserve", "commit", "edit", "locate", "confirm", "other"];
 
-/// A request's place in [`OPERATIONS`], if it is timed.
+/// A request's place in [`Timings::by_operation`]. A store's poll waits on purpose and a view is a
+/// ping, so neither has one.
 pub(crate) fn operation(request: &Request) -> Option<usize> {
     match request {
         Request::View | Request::Poll(_) => None,
@@ -21,16 +21,24 @@ pub(crate) fn operation(request: &Request) -> Option<usize> {
     }
 }
 
-/// Clones share their counts.
+/// Histograms of seconds. Clones share their counts.
 #[derive(Clone)]
 pub(crate) struct Timings {
-    pub request_seconds: [Histogram; OPERATIONS.len()],
+    pub requests: Family<[(&'static str, &'static str); 1], Histogram>,
+    /// The members of `requests`, so that serving looks up no label.
+    pub by_operation: [Histogram; OPERATIONS.len()],
     pub sync_seconds: Histogram,
+}
+
+/// From 25 microseconds to 3 seconds.
+fn histogram() -> Histogram {
+    Histogram::new(exponential_buckets(0.000_025, 2.0, 18))
 }
 
 impl Default for Timings {
     fn default() -> Self {
-        let histogram = || Histogram::new(exponential_buckets(0.000_025, 2.0, 18));
-        Self { request_seconds: OPERATIONS.map(|_| histogram()), sync_seconds: histogram() }
+        let requests = Family::new_with_constructor(histogram as fn() -> Histogram);
+        let by_operation = OPERATIONS.map(|it| requests.get_or_create_owned(&[("operation", it)]));
+        Self { requests, by_operation, sync_seconds: histogram() }
     }
 }

@@ -15,6 +15,7 @@ mod message;
 mod ready;
 mod replica;
 mod snapshots;
+mod vitals;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -34,6 +35,7 @@ use self::replica::Replica;
 pub(crate) use self::replica::apply_entry;
 use self::snapshots::Snapshots;
 pub(crate) use self::snapshots::{Image, Point};
+pub(crate) use self::vitals::Vitals;
 use crate::state::{Now, Snapshot, State};
 use crate::{MasterConfig, MasterError};
 

@@ -8,6 +8,7 @@ mod introduction;
 mod listener;
 mod peers;
 mod pipe;
+pub(crate) mod report;
 mod transfer;
 
 use std::net::TcpListener;
@@ -24,6 +25,7 @@ use tokio::time::MissedTickBehavior;
 use self::callers::Callers;
 use self::peers::Peers;
 use self::pipe::Budget;
+pub(crate) use self::report::Report;
 use crate::metrics::Timings;
 use crate::node::{Effect, Image, Input, Node, Recovered, TICK};
 use crate::state::Now;
@@ -34,7 +36,7 @@ use crate::{MasterConfig, MasterError};
 pub(crate) fn run(
     mut config: MasterConfig,
     listener: TcpListener,
-    on_start: impl FnOnce(Addr<Server>),
+    on_start: impl FnOnce(Addr<Server>) -> Result<(), MasterError>,
 ) -> Result<(), MasterError> {
     let (dir, identity, node) = recover(&mut config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -67,7 +69,7 @@ pub(crate) fn run(
             shared: shared.clone(),
             is_scheduled: false,
             ended: Some(ended),
-        }));
+        }))?;
         actix::spawn(tick(shared.server.clone()));
         actix::spawn(listener::accept(listener, shared));
         end.await.unwrap_or_else(|_| Err(MasterError::internal("it panicked")))

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use kvmesh_protocol::wire::ClusterId;
-use kvmesh_protocol::{
-    MasterId, MasterRole, MasterStatus, Member, MemberChange, Refusal, Request, Response, Status,
-    StoreId,
-};
+use kvmesh_protocol::{MasterId, MemberChange, Refusal, Request, Response, StoreId};
 
 use super::gates::Gates;
 use super::log::Label;
@@ -272,20 +269,5 @@ impl Node {
         let Some(uses) = self.deciding_state().and_then(State::take_recency) else { return };
         let others = self.group.ids().filter(|id| *id != self.id);
         self.effects.extend(others.map(|id| Effect::Send(id, PeerMessage::Recency(uses.clone()))));
-    }
-
-    fn complete(&self, status: &mut Status) {
-        let describe = |Member { id, address }| {
-            let role = match id {
-                _ if id == self.id => MasterRole::Leader,
-                _ if !self.reaches(id) => MasterRole::Unreachable,
-                _ if self.group.votes(id) => MasterRole::Follower,
-                _ => MasterRole::Learner,
-            };
-            MasterStatus { id, address, role, log_index: self.matched(id) }
-        };
-        status.masters = self.group.members().map(describe).collect();
-        status.durable = self.durable;
-        status.healthy &= self.group.ids().all(|id| self.reaches(id));
     }
 }

@@ -122,3 +122,12 @@ impl Node {
         }
     }
 }
+
+#[cfg(test)]
+impl Node {
+    /// The index and term of the last entry that the state reflects, and the state.
+    pub fn inspect(&mut self) -> Option<((u64, u64), &State)> {
+        self.propose_decided();
+        Some(((self.replica.index, self.replica.term), self.replica.state.as_deref()?))
+    }
+}

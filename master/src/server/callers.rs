@@ -217,7 +217,7 @@ impl Server {
         let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
         if let Some((operation, began)) = open.timed {
-            self.timings.request_seconds[operation].observe(began.elapsed().as_secs_f64());
+            self.timings.by_operation[operation].observe(began.elapsed().as_secs_f64());
         }
         name_own_address(&mut response, &caller.local);
         if let Err(error) = caller.outbox.push(&Reply { id: open.call, response }) {
@@ -246,6 +246,11 @@ impl Server {
 impl Callers {
     /// Past it, a store's end is noticed by its silence alone.
     const MAX_STORES_PER_CALLER: usize = 1024;
+
+    /// How many are connected, and how many of their requests are open.
+    pub fn counts(&self) -> (usize, usize) {
+        (self.connected.len(), self.open.len())
+    }
 
     fn note_poll(&mut self, id: CallerId, store: StoreId) {
         if self.polling.get(&store) != Some(&id)

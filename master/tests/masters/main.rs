@@ -3,6 +3,7 @@
 mod abuse;
 mod data_dir;
 mod group;
+mod http;
 mod lone;
 mod membership;
 mod support;

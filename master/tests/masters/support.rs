@@ -80,6 +80,7 @@ impl Group {
         let mut config = config(Some(&self.data_dir(id)));
         (config.id, config.listen, config.join) = (id, listen, peers.is_empty());
         (config.peers, config.snapshot_after_bytes, config.retained_log_bytes) = (peers, 20_000, 0);
+        config.http = Some("127.0.0.1:0".parse().unwrap());
         self.configs.push(config);
         self.masters.push(None);
         self.restart(id);

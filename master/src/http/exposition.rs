@@ -1,0 +1,175 @@
+//! A report as Prometheus metrics. Only the leader has `kvmesh_cluster_*`, so sums count once.
+
+use kvmesh_protocol::{MasterRole, NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::server::Report;
+
+/// As in the counters `read_bytes_shm` and `written_bytes_tcp`.
+const BY_TRANSPORT: &str = "_bytes_";
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The library writes label values as they are, and hosts and namespaces are named by users.
+fn label(name: &'static str, value: impl ToString) -> (&'static str, String) {
+    (name, value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
+
+struct Metrics<'a>(&'a mut Registry);
+
+impl Metrics<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: u64) {
+        let gauge = Gauge::<i64>::default();
+        gauge.set(value as i64);
+        self.0.register(name, help, gauge);
+    }
+
+    /// Samples with the same labels add up.
+    fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
+        let family = Family::<Labels, Gauge>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).inc_by(value as i64);
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn counters(&mut self, name: &str, help: &str, samples: impl Iterator<Item = (Labels, u64)>) {
+        let family = Family::<Labels, Counter>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+}
+
+pub(super) fn render(report: &Report) -> String {
+    let mut registry = Registry::with_prefix("kvmesh");
+    master(Metrics(registry.sub_registry_with_prefix("master")), report);
+    raft(Metrics(registry.sub_registry_with_prefix("raft")), report);
+    if let Some((status, by_name)) = &report.catalog {
+        let mut metrics = Metrics(registry.sub_registry_with_prefix("cluster"));
+        members(&mut metrics, status);
+        space(&mut metrics, status);
+        totals(&mut metrics, status);
+        namespaces(&mut metrics, by_name);
+    }
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes all");
+    text
+}
+
+fn master(mut metrics: Metrics<'_>, report: &Report) {
+    let is_ready = report.vitals.hindrance.is_none();
+    metrics.gauge("ready", "Whether /readyz succeeds", is_ready.into());
+    metrics.gauge("connections", "Connected clients and stores", report.connections as u64);
+    metrics.gauge("open_requests", "Requests not yet answered", report.open_requests as u64);
+    metrics.0.register(
+        "log_sync_seconds",
+        "Time to write and sync one batch of the log",
+        report.timings.sync_seconds.clone(),
+    );
+    metrics.0.register(
+        "request_seconds",
+        "Time from taking a request up to answering it",
+        report.timings.requests.clone(),
+    );
+}
+
+fn raft(mut metrics: Metrics<'_>, Report { view, vitals, .. }: &Report) {
+    for (name, help, value) in [
+        ("term", "The current term", view.term),
+        ("is_leader", "Whether this master leads and serves", view.serving.into()),
+        ("has_leader", "Whether this master knows a leader", view.leader.is_some().into()),
+        ("last_index", "The last entry of the log", vitals.last_index),
+        ("commit_index", "The last entry known to be committed", vitals.commit_index),
+        ("applied_index", "The last committed entry in the catalog", vitals.applied_index),
+        ("log_memory_bytes", "The log kept in memory", vitals.log_bytes),
+        ("snapshot_index", "The last entry of the snapshot on disk", vitals.snapshot_index),
+        ("snapshot_bytes", "The size of the snapshot on disk", vitals.snapshot_bytes),
+    ] {
+        metrics.gauge(name, help, value);
+    }
+}
+
+fn members(metrics: &mut Metrics<'_>, status: &Status) {
+    use {MasterRole::*, StoreState::*};
+    let word = |variant: &dyn std::fmt::Debug| format!("{variant:?}").to_lowercase();
+    metrics.gauge("healthy", "Whether all masters and stores answer", status.healthy.into());
+    let by_role = [Leader, Follower, Learner, Unreachable].map(|role| {
+        let masters = status.masters.iter().filter(|master| master.role == role);
+        (vec![label("role", word(&role))], masters.count() as u64)
+    });
+    metrics.gauges("masters", "Masters by role", by_role);
+    let longest = status.masters.iter().map(|master| master.log_index).max().unwrap_or(0);
+    let lags =
+        status.masters.iter().map(|it| (vec![label("master", it.id)], longest - it.log_index));
+    metrics.gauges("master_lag_entries", "Log entries that a master lacks", lags);
+    let by_state = [Up, Suspect, Draining, Drained].map(|state| {
+        let stores = status.stores.iter().filter(|store| store.state == state);
+        (vec![label("state", word(&state))], stores.count() as u64)
+    });
+    metrics.gauges("stores", "Stores by state", by_state);
+}
+
+fn space(metrics: &mut Metrics<'_>, status: &Status) {
+    metrics.gauge("objects", "Readable objects", status.objects);
+    metrics.gauge("object_bytes", "Their sizes, each counted once", status.object_bytes);
+    let help = "Objects with fewer replicas than their puts asked for";
+    metrics.gauge("under_replicated_objects", help, status.under_replicated);
+
+    let by_state = status.stores.iter().flat_map(|it| {
+        let unreadable = it.reserved_bytes + it.quarantined_bytes;
+        [
+            ("stored", it.used_bytes.saturating_sub(unreadable)),
+            ("reserved", it.reserved_bytes),
+            ("quarantined", it.quarantined_bytes),
+            ("free", it.capacity_bytes.saturating_sub(it.used_bytes)),
+        ]
+    });
+    let by_state = by_state.map(|(state, bytes)| (vec![label("state", state)], bytes));
+    metrics.gauges("memory_bytes", "Host and GPU memory by state", by_state);
+
+    let by_medium = |part: fn(&TierUsage) -> u64| {
+        status.stores.iter().flat_map(move |StoreStatus { address, host, tiers, .. }| {
+            let labels = move |tier| vec![label("store", address), label("host", host), tier];
+            tiers.iter().map(move |usage| (labels(label("tier", usage.tier)), part(usage)))
+        })
+    };
+    metrics.gauges("capacity_bytes", "What a store lends", by_medium(|it| it.capacity_bytes));
+    metrics.gauges("used_bytes", "The part of it that is not free", by_medium(|it| it.used_bytes));
+}
+
+fn totals(metrics: &mut Metrics<'_>, Status { counters, .. }: &Status) {
+    let by_reason = counters.iter().filter_map(|(name, count)| {
+        Some((vec![label("reason", name.strip_prefix("misses_")?)], *count))
+    });
+    metrics.counters("misses", "Keys asked for and not found, by reason", by_reason);
+    let by_transport = counters.iter().filter_map(|(name, bytes)| {
+        let (direction, transport) = name.split_once(BY_TRANSPORT)?;
+        Some((vec![label("transport", transport), label("direction", direction)], *bytes))
+    });
+    metrics.counters("transport_bytes", "Bytes that clients report having moved", by_transport);
+    let is_plain = |name: &str| !name.starts_with("misses") && !name.contains(BY_TRANSPORT);
+    for (name, count) in counters.iter().filter(|(name, _)| is_plain(name)) {
+        let counter = Counter::<u64>::default();
+        counter.inc_by(*count);
+        let help = format!("Total {} since this leader took over", name.replace('_', " "));
+        metrics.0.register(name, help, counter);
+    }
+}
+
+fn namespaces(metrics: &mut Metrics<'_>, namespaces: &[NamespaceStatus]) {
+    let each = |part: fn(&NamespaceStatus) -> Option<u64>| {
+        namespaces
+            .iter()
+            .filter_map(move |it| Some((vec![label("namespace", &it.name)], part(it)?)))
+    };
+    metrics.gauges("namespace_objects", "A namespace's objects", each(|it| Some(it.objects)));
+    metrics.gauges("namespace_used_bytes", "What they count for", each(|it| Some(it.used_bytes)));
+    metrics.gauges("namespace_quota_bytes", "A namespace's quota", each(|it| it.quota_bytes));
+    metrics.counters("namespace_hits", "Keys found in a namespace", each(|it| Some(it.hits)));
+    metrics.counters("namespace_misses", "Keys not found in it", each(|it| Some(it.misses)));
+}

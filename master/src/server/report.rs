@@ -1,0 +1,78 @@
+//! What the server tells the HTTP thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Context, Handler, Message, MessageResult};
+use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec};
+use kvmesh_protocol::{Call, NamespaceStatus, Reply, Request, Response, Status, View};
+use tokio::sync::OnceCell;
+
+use super::pipe::{Budget, Inbound, write_one};
+use super::{Server, listener};
+use crate::metrics::Timings;
+use crate::node::Vitals;
+
+const LEADER_TIME: Duration = Duration::from_secs(1);
+
+/// One master at one moment.
+pub(crate) struct Report {
+    pub view: View,
+    pub vitals: Vitals,
+    pub connections: usize,
+    pub open_requests: usize,
+    pub timings: Timings,
+    /// Only a serving leader knows these.
+    pub catalog: Option<(Status, Vec<NamespaceStatus>)>,
+    leaders_status: OnceCell<Option<Status>>,
+}
+
+pub(crate) struct Ask;
+
+impl Message for Ask {
+    type Result = Report;
+}
+
+impl Handler<Ask> for Server {
+    type Result = MessageResult<Ask>;
+
+    fn handle(&mut self, _: Ask, _: &mut Context<Self>) -> Self::Result {
+        let (connections, open_requests) = self.callers.counts();
+        MessageResult(Report {
+            view: self.node.view(),
+            vitals: self.node.vitals(),
+            connections,
+            open_requests,
+            timings: self.timings.clone(),
+            catalog: self.node.describe(self.now()),
+            leaders_status: OnceCell::new(),
+        })
+    }
+}
+
+impl Report {
+    /// Our own if we lead, or else the leader's if it answers.
+    pub async fn cluster_status(&self, trust: &Trust) -> Option<&Status> {
+        if let Some((status, _)) = &self.catalog {
+            return Some(status);
+        }
+        let leader = self.view.members.iter().find(|it| Some(it.id) == self.view.leader)?;
+        let ask = || async {
+            tokio::time::timeout(LEADER_TIME, ask_status(&leader.address, trust)).await.ok()?
+        };
+        self.leaders_status.get_or_init(ask).await.as_ref()
+    }
+}
+
+async fn ask_status(address: &Address, trust: &Trust) -> Option<Status> {
+    let greeter = Greeter::new(trust.clone(), Role::Client, Incarnation::mint());
+    let (mut stream, _) = listener::dial(address, &greeter).await.ok()?;
+    write_one(&mut stream, &Call { id: 0, request: Arc::new(Request::Status) }).await.ok()?;
+    let mut frames = Default::default();
+    Inbound::new(stream, &Budget::default()).receive(&mut frames).await.ok()?;
+    match codec::decode(frames.front()?).ok()? {
+        Reply { response: Response::Status(status), .. } => Some(*status),
+        _ => None,
+    }
+}

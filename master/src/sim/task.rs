@@ -1,0 +1,150 @@
+//! Model processes, written as async functions that the world's events wake.
+
+use std::cell::{RefCell, RefMut};
+use std::future::poll_fn;
+use std::ops::Range;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use kvmesh_protocol::{MasterId, Request, Response, Status};
+
+use super::Bug;
+use super::ledger::Tally;
+use super::world::{Event, Party, TaskId, Wake, World};
+
+/// Longer than a leader keeps a poll.
+const CALL_TIMEOUT_MS: u64 = 350;
+
+pub struct Sim {
+    world: Rc<RefCell<World>>,
+    tasks: Vec<Option<Pin<Box<dyn Future<Output = ()>>>>>,
+}
+
+impl Sim {
+    pub fn new(seed: u64, bug: Option<Bug>) -> Self {
+        Self { world: Rc::new(RefCell::new(World::new(seed, bug))), tasks: Vec::new() }
+    }
+
+    pub fn spawn<F: Future<Output = ()> + 'static>(&mut self, process: impl FnOnce(Task) -> F) {
+        let id = self.tasks.len();
+        let task = Task { id, world: self.world.clone(), waits: 0, master: 1 };
+        self.tasks.push(Some(Box::pin(process(task))));
+        self.world.borrow_mut().after(0, Event::Wake(id, Wake { wait: 0, response: None }));
+    }
+
+    pub fn run_until(mut self, deadline_ms: u64) -> Result<Tally, String> {
+        loop {
+            let woken = self.world.borrow_mut().step();
+            if let Some(slot) = woken.map(|id| &mut self.tasks[id]) {
+                slot.take_if(|it| {
+                    it.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+                });
+            }
+            let mut world = self.world.borrow_mut();
+            if world.now_ms > deadline_ms {
+                let stuck = world.ledger.waiting_for;
+                world.ledger.broken(stuck.into());
+            }
+            if let Some(broken) = world.ledger.broken.take() {
+                return Err(format!("at {} ms, {broken}", world.now_ms));
+            }
+            if world.ledger.is_finished {
+                return Ok(std::mem::take(&mut world.ledger.tally));
+            }
+        }
+    }
+}
+
+/// A process's handle on the world.
+pub struct Task {
+    id: TaskId,
+    world: Rc<RefCell<World>>,
+    /// Numbers its waits, so that what was meant for an earlier one is ignored.
+    waits: u64,
+    /// Whom it takes for the leader.
+    master: MasterId,
+}
+
+impl Task {
+    pub fn world(&self) -> RefMut<'_, World> {
+        self.world.borrow_mut()
+    }
+
+    pub fn roll(&self, range: Range<u64>) -> u64 {
+        self.world().random.u64(range)
+    }
+
+    pub fn one_in(&self, chances: u64) -> bool {
+        self.roll(0..chances) == 0
+    }
+
+    pub fn count(&self, what: &'static str) {
+        self.world().ledger.count(what);
+    }
+
+    pub fn is_stormy(&self) -> bool {
+        self.world().is_stormy()
+    }
+
+    pub fn has_bug(&self, bug: Bug) -> bool {
+        self.world().bug == Some(bug)
+    }
+
+    pub async fn sleep(&mut self, ms: u64) {
+        self.waits += 1;
+        self.wait(ms).await;
+    }
+
+    pub async fn sleep_within(&mut self, ms: Range<u64>) {
+        self.sleep(self.roll(ms)).await;
+    }
+
+    pub async fn wait_for(&mut self, otherwise: &'static str, test: impl Fn(&mut World) -> bool) {
+        self.world().ledger.waiting_for = otherwise;
+        while !test(&mut self.world()) {
+            self.sleep(50).await;
+        }
+    }
+
+    /// Sends a request until a leader answers it, as the real link does.
+    pub async fn call(&mut self, request: Request) -> Response {
+        let request = Arc::new(request);
+        loop {
+            self.waits += 1;
+            let call = Event::Call(self.master, (self.id, self.waits), request.clone());
+            self.world().transmit(Party::Task(self.id), Party::Master(self.master), call);
+            let hint = match self.wait(CALL_TIMEOUT_MS).await {
+                Some(Response::View(view)) => view.leader.filter(|id| *id != self.master),
+                Some(response) => return response,
+                None => None,
+            };
+            self.master = hint.unwrap_or_else(|| self.world().any_master());
+            self.sleep(if hint.is_some() { 2 } else { 30 }).await;
+        }
+    }
+
+    pub async fn status(&mut self) -> Status {
+        match self.call(Request::Status).await {
+            Response::Status(status) => *status,
+            other => self.unexpected(&other).await,
+        }
+    }
+
+    /// Ends the run.
+    pub async fn unexpected<T>(&self, response: &Response) -> T {
+        self.world().ledger.broken(format!("a leader answered {response:?}"));
+        std::future::pending().await
+    }
+
+    async fn wait(&mut self, ms: u64) -> Option<Response> {
+        let timeout = Event::Wake(self.id, Wake { wait: self.waits, response: None });
+        self.world().after(ms, timeout);
+        poll_fn(|_| match self.world().wake.take() {
+            Some(Wake { wait, response }) if wait == self.waits => Poll::Ready(response),
+            _ => Poll::Pending,
+        })
+        .await
+    }
+}
