@@ -1,0 +1,97 @@
+//! The transfer benchmark. Run it in a release build, with `--ignored --nocapture speed::`.
+
+use std::time::{Duration, Instant};
+
+use kvmesh_transfer::Transport::*;
+use kvmesh_transfer::{Batch, Piece, machine};
+
+use crate::actor::{Order, Remote};
+use crate::bytes::scatter;
+use crate::memory::Kind::*;
+use crate::memory::{Block, assert_same, value};
+use crate::rig::{MACHINE, Rig, Setup, soon};
+
+const BYTES: u64 = 512 << 20;
+
+fn median(rounds: usize, mut work: impl FnMut(usize)) -> Duration {
+    let timed = |round| {
+        let start = Instant::now();
+        work(round);
+        start.elapsed()
+    };
+    let mut times: Vec<_> = (0..rounds).map(timed).collect();
+    times.sort();
+    times[rounds / 2]
+}
+
+fn rate(time: Duration) -> f64 {
+    BYTES as f64 / time.as_secs_f64() / 1e9
+}
+
+fn measure(setup: Setup) {
+    let _alone = MACHINE.write();
+    let mut rig = Rig::new(setup);
+    let (source, target) =
+        (rig.block(setup.local, BYTES, 1), Block::new(&rig.engine, setup.local, BYTES));
+    let remote: Remote = rig.far.ask(Order::Allocate(setup.remote, BYTES));
+    rig.peer.warm(remote.id, soon()).unwrap();
+    let placed = |pieces: &[Piece], block: &Block| -> Vec<_> {
+        pieces.iter().map(|it| Piece { local: block.region.address() + it.local, ..*it }).collect()
+    };
+    // SAFETY: every piece lies in `source` or `target`.
+    let run = |batch| assert_eq!(unsafe { rig.peer.transfer(&batch) }.unwrap(), setup.transport);
+    println!("\n{setup:?}: {} MiB of shuffled pieces, median of 5 rounds", BYTES >> 20);
+    println!("{:>10} {:>10} {:>12} {:>12}", "piece KiB", "call MiB", "write GB/s", "read GB/s");
+    let shapes = [(4, 32), (32, 2), (32, 32), (32, 512), (64, 8), (1024, 32), (32 << 10, 128)];
+    let lists = shapes.map(|(piece_kib, _): (u64, u64)| {
+        let (pieces, _) =
+            scatter(&vec![piece_kib << 10; (BYTES >> 10) as usize / piece_kib as usize], 0, 1);
+        [placed(&pieces, &source), placed(&pieces, &target)]
+    });
+    for ((piece_kib, call_mib), [writes, reads]) in shapes.into_iter().zip(&lists) {
+        let (per_call, deadline) = (((call_mib << 10) / piece_kib) as usize, soon());
+        target.fill(0);
+        let write = median(5, |_| {
+            writes.chunks(per_call).for_each(|it| run(Batch::write(remote.id, it, deadline)))
+        });
+        let read = median(5, |_| {
+            reads.chunks(per_call).for_each(|it| run(Batch::read(remote.id, it, deadline)))
+        });
+        assert_same(&target.contents(), &value(1, BYTES));
+        println!("{piece_kib:>10} {call_mib:>10} {:>12.2} {:>12.2}", rate(write), rate(read));
+    }
+    let ([writes, reads], deadline) = (&lists[0], soon());
+    let write = median(2000, |at| run(Batch::write(remote.id, &writes[at..=at], deadline)));
+    let read = median(2000, |at| run(Batch::read(remote.id, &reads[at..=at], deadline)));
+    println!("one piece of 4 KiB: write {write:.1?}, read {read:.1?}");
+    if setup.local.is_gpu() {
+        let pinned = machine::pinned_copy(0, BYTES).unwrap();
+        let (from, to) = (rate(pinned.from_gpu), rate(pinned.to_gpu));
+        println!("one pinned copy: {from:.2} GB/s from the GPU, {to:.2} to it");
+    } else {
+        let (from, mut to) = (value(1, BYTES), value(2, BYTES));
+        let time = median(5, |_| machine::streaming_copy(&from, &mut to));
+        println!("a non-temporal copy on all cores: {:.2} GB/s", rate(time));
+    }
+}
+
+macro_rules! benchmarks {
+    ($($name:ident: $transport:expr, $local:expr, $remote:expr;)*) => {$(
+        #[test]
+        #[ignore = "a benchmark"]
+        fn $name() {
+            measure(Setup { transport: $transport, local: $local, remote: $remote });
+        }
+    )*};
+}
+
+benchmarks! {
+    shm: Shm, Heap, Allocated;
+    tcp: Tcp, Heap, Allocated;
+    rdma: Rdma, Heap, Allocated;
+    nvlink: Nvlink, Cuda, Cuda;
+    mnnvl: Mnnvl, Cuda, Vmm;
+    shm_gpu: Shm, Cuda, Allocated;
+    tcp_gpu: Tcp, Cuda, Allocated;
+    rdma_gpu: Rdma, Cuda, Cuda;
+}
