@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 use kvmesh_protocol::limits;
 use kvmesh_protocol::wire::{Address, Addresses, Trust, host_name};
@@ -19,6 +20,8 @@ pub struct StoreConfig {
     pub memory: u64,
     /// The bytes to lend of each GPU, by device number.
     pub gpus: BTreeMap<u32, u64>,
+    /// The bytes to lend in each directory, for objects that have grown cold in its memory.
+    pub disks: BTreeMap<PathBuf, u64>,
     /// Where to listen: a free port on loopback by default.
     pub listen: Address,
     /// Where others reach it. By default that is `listen` or, if that names every interface, the
@@ -41,6 +44,7 @@ impl StoreConfig {
             masters,
             memory,
             gpus: BTreeMap::new(),
+            disks: BTreeMap::new(),
             listen: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),
             advertise: None,
             host: host_name(),

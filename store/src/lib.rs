@@ -4,6 +4,7 @@
 //! keeps its membership and carries out the leader's orders.
 
 mod config;
+mod disk;
 mod node;
 mod segments;
 
@@ -19,6 +20,7 @@ use kvmesh_transfer::{Engine, EngineConfig};
 use parking_lot::{Condvar, Mutex};
 
 pub use self::config::StoreConfig;
+use self::disk::Disk;
 use self::node::Node;
 use self::segments::Segments;
 
@@ -84,6 +86,8 @@ impl Store {
         engine.trust = config.trust.clone();
         engine.transports = config.transports;
         let engine = Engine::start(engine).map_err(StoreError::new)?;
+        let disks = config.disks.iter().map(|(path, bytes)| Disk::open(path, *bytes).map(Arc::new));
+        let disks = disks.collect::<Result<Vec<_>, _>>()?;
         let segments = Segments::allocate(&engine, &config)?;
         let waiting = format!("no master is serving at {}", config.masters);
         let standing = Mutex::new(Standing::Joining(StoreError(waiting)));
@@ -92,7 +96,7 @@ impl Store {
             let (engine, bulletin) = (engine.clone(), bulletin.clone());
             move || {
                 let link = Link::start(&config.masters, config.trust.clone(), engine.incarnation());
-                Node::new(config, engine, link.clone(), segments, bulletin).start();
+                Node::new(config, engine, link.clone(), segments, disks, bulletin).start();
                 link
             }
         };

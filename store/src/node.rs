@@ -1,20 +1,21 @@
 //! The actor that keeps a store's membership and carries out the leader's orders.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, WrapFuture};
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
 use kvmesh_protocol::link::{Answer, Link, LinkError};
 use kvmesh_protocol::wire::{Address, Epoch};
 use kvmesh_protocol::{
-    Copied, CopyOrder, CopyPath, Join, Joined, Order, OrderId, Poll, Refusal, Report, Request,
-    Response,
+    Copied, CopyOrder, CopyPath, DiskId, DiskOffer, Join, Joined, Order, OrderId, Poll, Refusal,
+    ReplicaId, Report, Request, Response,
 };
 use kvmesh_transfer::Engine;
 use tokio::task::spawn_blocking;
 
+use crate::disk::{self, Disk, Job};
 use crate::segments::Segments;
 use crate::{Bulletin, Standing, StoreConfig, StoreError};
 
@@ -31,6 +32,8 @@ struct Membership {
     reports: Vec<Report>,
     /// How many of `reports` the latest poll carries.
     reporting: usize,
+    /// The audits of the disks, which end with the membership.
+    audits: Vec<SpawnHandle>,
 }
 
 pub(crate) struct Node {
@@ -40,6 +43,8 @@ pub(crate) struct Node {
     bulletin: Arc<Bulletin>,
     /// The memory for the first membership, set aside before the node starts.
     first_segments: Option<Segments>,
+    /// Unlike memory, these are offered again in each membership.
+    disks: Vec<Arc<Disk>>,
     membership: Option<Membership>,
     /// Counts polls, so that the answer to any but the latest is ignored.
     polls: u64,
@@ -51,16 +56,18 @@ impl Node {
         engine: Engine,
         link: Link,
         segments: Segments,
+        disks: Vec<Arc<Disk>>,
         bulletin: Arc<Bulletin>,
     ) -> Self {
         let (config, first_segments) = (Arc::new(config), Some(segments));
-        Self { config, engine, link, bulletin, first_segments, membership: None, polls: 0 }
+        Self { config, engine, link, bulletin, first_segments, disks, membership: None, polls: 0 }
     }
 
     fn join(&mut self, context: &mut Context<Self>) {
         let (config, engine, ready) =
             (self.config.clone(), self.engine.clone(), self.first_segments.take());
         let (link, bulletin) = (self.link.clone(), self.bulletin.clone());
+        let disks: Vec<DiskOffer> = self.disks.iter().map(|disk| disk.offer()).collect();
         let joining = async move {
             let segments = match ready {
                 Some(segments) => segments,
@@ -70,16 +77,20 @@ impl Node {
                     allocate.await.map_err(StoreError::new)??
                 }
             };
-            let (member, address) = offer(&config, &engine, &link, &segments, &bulletin).await?;
+            let (member, address) =
+                offer(&config, &engine, &link, &segments, &disks, &bulletin).await?;
             Ok((member, address, Arc::new(segments)))
         };
         context.spawn(joining.into_actor(self).map(|joined, node, context| match joined {
             Ok((member, address, segments)) => {
                 tracing::info!(%address, cluster = %member.cluster, "joined");
                 node.bulletin.post(Standing::Member(member, address));
+                let audit =
+                    |disk| disk::keep_tidy(disk, node.link.clone(), member).into_actor(node);
+                let audits = node.disks.iter().map(|it| context.spawn(audit(it.clone()))).collect();
                 let (working, reports) = Default::default();
                 node.membership =
-                    Some(Membership { member, segments, working, reports, reporting: 0 });
+                    Some(Membership { member, segments, working, reports, reporting: 0, audits });
                 node.poll(context);
             }
             Err(error) => node.fail(error, context),
@@ -114,7 +125,7 @@ impl Node {
         match answer {
             Ok(Response::Orders(orders)) => {
                 membership.reports.drain(..membership.reporting);
-                orders.into_iter().for_each(|order| self.begin(order, context));
+                self.begin(orders, context);
                 self.poll(context);
             }
             Err(LinkError::Refused(Refusal::UnknownStore)) => {
@@ -124,6 +135,9 @@ impl Node {
                 }
                 tracing::warn!("the cluster has given this store up; rejoining with fresh memory");
                 self.bulletin.post(Standing::Joining(StoreError::new("the store is rejoining")));
+                for audit in membership.audits.drain(..) {
+                    context.cancel_future(audit);
+                }
                 // Unmapping gigabytes takes too long for this thread.
                 let old = self.membership.take();
                 let released = spawn_blocking(|| drop(old)).into_actor(self);
@@ -139,30 +153,83 @@ impl Node {
         }
     }
 
-    fn begin(&mut self, order: Order, context: &mut Context<Self>) {
+    fn begin(&mut self, orders: Vec<Order>, context: &mut Context<Self>) {
         let Some(membership) = &mut self.membership else { return };
-        let member = membership.member;
-        let finish = move |report, node: &mut Self, context: &mut Context<Self>| {
-            node.finish(member, report, context);
+        let (member, segments) = (membership.member, membership.segments.clone());
+        let is_new = |order: &Order| match order {
+            Order::Fence(epoch) => membership.working.insert(OrderId::Fence(*epoch)),
+            Order::Copy(order) => membership.working.insert(OrderId::Copy(order.replica)),
+            Order::Discard(..) => true,
         };
-        match order {
-            Order::Fence(epoch) if membership.working.insert(OrderId::Fence(epoch)) => {
-                context.spawn(fence(self.engine.clone(), epoch).into_actor(self).map(finish));
+        let orders: Vec<Order> = orders.into_iter().filter(is_new).collect();
+        let mut jobs: BTreeMap<DiskId, Vec<Job>> = BTreeMap::new();
+        for order in orders {
+            match order {
+                Order::Fence(epoch) => {
+                    self.carry_out(member, fence(self.engine.clone(), epoch), context);
+                }
+                Order::Discard(id, replicas) => {
+                    if let Some(disk) = self.disk(id) {
+                        disk.discard(replicas);
+                    }
+                }
+                Order::Copy(CopyOrder { replica, size, path }) => {
+                    let (disk, memory, source) = match path {
+                        CopyPath::Demote { from, to } => (to, from, None),
+                        CopyPath::Promote { disk, from, checksum, to } => {
+                            (disk, to, Some((from, checksum)))
+                        }
+                        CopyPath::Pull { route, from, to } => {
+                            let (engine, segments) = (self.engine.clone(), segments.clone());
+                            let pull = move || segments.pull(&engine, size, (&route, &from), &to);
+                            self.carry_out(member, copy(replica, pull), context);
+                            continue;
+                        }
+                    };
+                    jobs.entry(disk).or_default().push(Job {
+                        makes: replica,
+                        size,
+                        memory,
+                        source,
+                    });
+                }
             }
-            Order::Copy(order) if membership.working.insert(OrderId::Copy(order.replica)) => {
-                let copying = copy(self.engine.clone(), membership.segments.clone(), order);
-                context.spawn(copying.into_actor(self).map(finish));
+        }
+        for (id, jobs) in jobs {
+            let Some(disk) = self.disk(id) else {
+                let failed = jobs.iter().map(|job| Report::Copied(job.makes, Copied::Failed));
+                self.carry_out(member, std::future::ready(failed.collect()), context);
+                continue;
+            };
+            for batch in disk.start(&segments, jobs) {
+                self.carry_out(member, batch, context);
             }
-            _ => {}
         }
     }
 
-    fn finish(&mut self, member: Joined, report: Report, context: &mut Context<Self>) {
+    fn disk(&self, id: DiskId) -> Option<&Arc<Disk>> {
+        self.disks.iter().find(|disk| disk.id() == id)
+    }
+
+    fn carry_out(
+        &self,
+        member: Joined,
+        work: impl Future<Output = Vec<Report>> + 'static,
+        context: &mut Context<Self>,
+    ) {
+        let work = work.into_actor(self);
+        context
+            .spawn(work.map(move |reports, node, context| node.finish(member, reports, context)));
+    }
+
+    fn finish(&mut self, member: Joined, reports: Vec<Report>, context: &mut Context<Self>) {
         let Some(membership) = self.membership.as_mut().filter(|now| now.member == member) else {
             return;
         };
-        membership.working.remove(&report.order());
-        membership.reports.push(report);
+        for report in reports {
+            membership.working.remove(&report.order());
+            membership.reports.push(report);
+        }
         // A poll with reports is answered soon. One without may be kept waiting, so replace it.
         if membership.reporting == 0 {
             self.poll(context);
@@ -178,26 +245,25 @@ impl Actor for Node {
     }
 }
 
-async fn fence(engine: Engine, epoch: Epoch) -> Report {
+async fn fence(engine: Engine, epoch: Epoch) -> Vec<Report> {
     while !engine.fence(epoch) {
         tokio::time::sleep(FENCE_CHECK).await;
     }
-    Report::Fenced(epoch)
+    vec![Report::Fenced(epoch)]
 }
 
-async fn copy(engine: Engine, segments: Arc<Segments>, order: CopyOrder) -> Report {
-    let CopyOrder { replica, size, path } = order;
-    let copying = spawn_blocking(move || match path {
-        CopyPath::Pull { route, from, to } => segments.pull(&engine, size, (&route, &from), &to),
-        _ => Err(StoreError::new("this store lends no disk")),
-    });
-    match copying.await.map_err(StoreError::new).flatten() {
-        Ok(()) => Report::Copied(replica, Copied::InMemory),
+async fn copy(
+    replica: ReplicaId,
+    pull: impl FnOnce() -> Result<(), StoreError> + Send + 'static,
+) -> Vec<Report> {
+    let outcome = match spawn_blocking(pull).await.map_err(StoreError::new).flatten() {
+        Ok(()) => Copied::InMemory,
         Err(error) => {
             tracing::debug!(%replica, %error, "a copy failed");
-            Report::Copied(replica, Copied::Failed)
+            Copied::Failed
         }
-    }
+    };
+    vec![Report::Copied(replica, outcome)]
 }
 
 /// Offers `segments` until a leader takes or refuses them.
@@ -206,6 +272,7 @@ async fn offer(
     engine: &Engine,
     link: &Link,
     segments: &Segments,
+    disks: &[DiskOffer],
     bulletin: &Bulletin,
 ) -> Result<(Joined, Address), StoreError> {
     let mut complained = false;
@@ -219,7 +286,7 @@ async fn offer(
                     host: config.host.clone(),
                     labels: config.labels.clone(),
                     segments: segments.offers(),
-                    disks: Vec::new(),
+                    disks: disks.to_vec(),
                 };
                 match link.call(Request::Join(join), Instant::now() + CALL_TIMEOUT).await {
                     Ok(Response::Joined(member)) => return Ok((member, address)),

@@ -1,0 +1,112 @@
+//! Where each replica lies, and the disk's identity, in sled.
+
+use std::ops::Bound;
+use std::path::Path;
+use std::{fs, io, panic};
+
+use kvmesh_protocol::wire::codec::Format;
+use kvmesh_protocol::{DiskId, Extents, ReplicaId};
+
+use super::directory::{Directory, retry_while_locked};
+use super::space::Space;
+
+const ENTRY: Format = Format { name: "an entry of the disk index", version: 1 };
+/// Shorter than the key of any replica.
+const ID_KEY: &[u8] = b"id";
+const CACHE_BYTES: u64 = 64 << 20;
+
+pub struct Index {
+    tree: sled::Db,
+    id: DiskId,
+}
+
+impl Index {
+    /// Opens the index of a disk of `bytes`, and works out its free space.
+    ///
+    /// An index that cannot be read is started afresh. The id goes with it, so the masters stop
+    /// counting on what the disk held.
+    pub fn open(directory: &Directory, bytes: u64) -> io::Result<(Self, Space)> {
+        let path = directory.index();
+        let is_locked = |error: &sled::Error| error.to_string().contains("could not acquire lock");
+        // sled asserts on some kinds of damage.
+        let attempt = || retry_while_locked(|| Self::load(&path, bytes), is_locked);
+        let damage = match panic::catch_unwind(attempt) {
+            Ok(Ok(loaded)) => return Ok(loaded),
+            Ok(Err(sled::Error::Io(error))) if error.raw_os_error().is_some() => return Err(error),
+            Ok(Err(error)) if is_locked(&error) => return Err(error.into()),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it is inconsistent".to_owned(),
+        };
+        tracing::warn!(?path, damage, "the index is damaged, so the disk starts empty");
+        fs::remove_dir_all(&path)?;
+        Ok(Self::load(&path, bytes)?)
+    }
+
+    fn load(path: &Path, bytes: u64) -> sled::Result<(Self, Space)> {
+        let tree = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?;
+        let stored = tree.get(ID_KEY)?.and_then(|id| id.as_ref().try_into().ok());
+        let id = match stored {
+            Some(id) => u128::from_be_bytes(id),
+            None => {
+                let id = uuid::Uuid::new_v4().as_u128();
+                tree.clear()?;
+                tree.insert(ID_KEY, &id.to_be_bytes())?;
+                id
+            }
+        };
+        let mut space = Space::new(bytes);
+        for pair in tree.iter() {
+            let (key, value) = pair?;
+            // What lies beyond the end of a disk that has shrunk is dropped here.
+            if key != ID_KEY && !extents_in(&value).is_some_and(|it| space.claim_all(&it)) {
+                tree.remove(key)?;
+            }
+        }
+        tree.flush()?;
+        Ok((Self { tree, id: DiskId(id) }, space))
+    }
+
+    pub fn id(&self) -> DiskId {
+        self.id
+    }
+
+    pub fn get(&self, replica: ReplicaId) -> io::Result<Option<Extents>> {
+        Ok(self.tree.get(key_of(replica))?.and_then(|value| extents_in(&value)))
+    }
+
+    /// Returns what the replica had before.
+    pub fn insert(&self, replica: ReplicaId, extents: &Extents) -> io::Result<Option<Extents>> {
+        let before = self.tree.insert(&key_of(replica), ENTRY.encode(extents))?;
+        Ok(before.and_then(|value| extents_in(&value)))
+    }
+
+    pub fn remove(&self, replica: ReplicaId) -> io::Result<Option<Extents>> {
+        Ok(self.tree.remove(key_of(replica))?.and_then(|value| extents_in(&value)))
+    }
+
+    /// Makes all changes so far survive the end of this process.
+    pub fn flush(&self) -> io::Result<()> {
+        Ok(self.tree.flush().map(drop)?)
+    }
+
+    /// Up to `most` replicas in order, from the one that follows `after`.
+    pub fn list(&self, after: Option<ReplicaId>, most: usize) -> io::Result<Vec<ReplicaId>> {
+        let start = after.map_or(Bound::Unbounded, |replica| Bound::Excluded(key_of(replica)));
+        let keys = self.tree.range((start, Bound::Unbounded)).keys();
+        let replicas = keys.filter_map(|key| key.map(|key| replica_of(&key)).transpose());
+        Ok(replicas.take(most).collect::<sled::Result<_>>()?)
+    }
+}
+
+fn extents_in(value: &[u8]) -> Option<Extents> {
+    ENTRY.decode(value).ok()
+}
+
+pub fn key_of(ReplicaId { shard, term, serial }: ReplicaId) -> [u8; 16] {
+    (u128::from(shard) << 96 | u128::from(term) << 64 | u128::from(serial)).to_be_bytes()
+}
+
+fn replica_of(key: &[u8]) -> Option<ReplicaId> {
+    let bits = u128::from_be_bytes(key.try_into().ok()?);
+    Some(ReplicaId { shard: (bits >> 96) as u16, term: (bits >> 64) as u32, serial: bits as u64 })
+}

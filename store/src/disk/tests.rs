@@ -1,0 +1,286 @@
+use std::fs;
+use std::path::PathBuf;
+
+use kvmesh_protocol::{Extent, Extents};
+use kvmesh_transfer::{Engine, EngineConfig};
+use tempfile::TempDir;
+
+use super::space::{Space, footprint};
+use super::*;
+use crate::StoreConfig;
+
+const MIB: u64 = 1 << 20;
+
+/// A replica that was written: its number, size and checksum.
+type Written = (u64, u64, u64);
+
+fn replica(serial: u64) -> ReplicaId {
+    ReplicaId { shard: 0, term: 3, serial }
+}
+
+fn value(serial: u64, size: u64) -> Vec<u8> {
+    let word = |at: u64| xxhash_rust::xxh3::xxh3_64_with_seed(&at.to_le_bytes(), serial);
+    let mut bytes = vec![0; footprint(size) as usize];
+    for (at, run) in (0..).zip(bytes.chunks_mut(64)) {
+        run[..8].copy_from_slice(&word(at).to_le_bytes());
+    }
+    bytes.truncate(size as usize);
+    bytes
+}
+
+/// Memory to copy from and to, and a directory for a disk.
+struct Bench {
+    segments: Arc<Segments>,
+    directory: TempDir,
+    _engine: Engine,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let engine = Engine::start(EngineConfig::default()).unwrap();
+        let config = StoreConfig::new("127.0.0.1:1".parse().unwrap(), 16 * MIB);
+        let segments = Arc::new(Segments::allocate(&engine, &config).unwrap());
+        Self { segments, directory: TempDir::new().unwrap(), _engine: engine }
+    }
+
+    fn open(&self, bytes: u64) -> Disk {
+        Disk::open(self.directory.path(), bytes).unwrap()
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// Lays objects out in memory, each in two extents with the second half first.
+    fn places(&self, sizes: impl Iterator<Item = u64>) -> Vec<OwnExtents> {
+        let (region, mut end) = (self.segments.offers()[0].region, 0);
+        let place = |size: u64| {
+            let (first, second) = (size / 2, size - size / 2);
+            end += size;
+            let extents = [(end - first, first), (end - size, second)];
+            OwnExtents {
+                region,
+                extents: extents
+                    .map(|(offset, length)| Extent { offset, length })
+                    .into_iter()
+                    .collect(),
+            }
+        };
+        sizes.map(place).collect()
+    }
+
+    fn run(&self, disk: &Disk, jobs: Vec<Job>) -> Vec<Copied> {
+        let order: Vec<ReplicaId> = jobs.iter().map(|job| job.makes).collect();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let batches = disk.start(&self.segments, jobs).into_iter();
+        let reports: Vec<Report> = batches.flat_map(|batch| runtime.block_on(batch)).collect();
+        assert_eq!(reports.len(), order.len());
+        let outcome = |id| {
+            reports.iter().find_map(|report| match *report {
+                Report::Copied(of, outcome) if of == id => Some(outcome),
+                _ => None,
+            })
+        };
+        order.into_iter().map(|id| outcome(id).unwrap()).collect()
+    }
+
+    /// Demotes objects given as (number, size), and returns those that landed.
+    fn write(&self, disk: &Disk, objects: &[(u64, u64)]) -> Vec<Written> {
+        let places = self.places(objects.iter().map(|object| object.1));
+        let job = |(&(serial, size), memory): (&(u64, u64), OwnExtents)| {
+            let (region, bytes) =
+                (self.segments.region(memory.region).unwrap(), value(serial, size));
+            let (first, second) = bytes.split_at(size as usize / 2);
+            region.copy_in(memory.extents[0].offset, first).unwrap();
+            region.copy_in(memory.extents[1].offset, second).unwrap();
+            Job { makes: replica(serial), size, memory, source: None }
+        };
+        let outcomes = self.run(disk, objects.iter().zip(places).map(job).collect());
+        let landed = |(&(serial, size), outcome)| match outcome {
+            Copied::OnDisk(checksum) => Some((serial, size, checksum)),
+            _ => None,
+        };
+        objects.iter().zip(outcomes).filter_map(landed).collect()
+    }
+
+    /// Promotes objects, checks the bytes of those that are served, and returns their numbers.
+    fn read(&self, disk: &Disk, objects: &[Written]) -> Vec<u64> {
+        let places = self.places(objects.iter().map(|object| object.1));
+        let region = self.segments.region(places[0].region).unwrap();
+        region.copy_in(0, &vec![0xee; objects.iter().map(|it| it.1 as usize).sum()]).unwrap();
+        let job = |(&(serial, size, checksum), memory): (&Written, &OwnExtents)| Job {
+            makes: replica(serial + 1_000_000),
+            size,
+            memory: memory.clone(),
+            source: Some((replica(serial), checksum)),
+        };
+        let outcomes = self.run(disk, objects.iter().zip(&places).map(job).collect());
+        let mut served = Vec::new();
+        for ((&(serial, size, _), place), outcome) in objects.iter().zip(places).zip(outcomes) {
+            if outcome != Copied::SourceDamaged {
+                let mut bytes = vec![0; size as usize];
+                let (first, second) = bytes.split_at_mut(size as usize / 2);
+                region.copy_out(place.extents[0].offset, first).unwrap();
+                region.copy_out(place.extents[1].offset, second).unwrap();
+                assert!(outcome == Copied::InMemory && bytes == value(serial, size), "{serial}");
+                served.push(serial);
+            }
+        }
+        served
+    }
+}
+
+fn blocks(serials: std::ops::Range<u64>) -> Vec<(u64, u64)> {
+    serials.map(|serial| (serial, DISK_BLOCK_BYTES)).collect()
+}
+
+#[test]
+fn objects_of_any_size_come_back_after_a_restart() {
+    let bench = Bench::new();
+    let disk = bench.open(16 * MIB);
+    let written = bench.write(&disk, &[(0, 0), (1, 1), (2, 4096), (3, 4097), (4, 5 * MIB + 3)]);
+    let id = disk.id();
+    drop(disk);
+    let disk = bench.open(16 * MIB);
+    assert_eq!((disk.id(), bench.read(&disk, &written)), (id, vec![0, 1, 2, 3, 4]));
+}
+
+#[test]
+fn a_full_disk_refuses_and_then_fills_its_scattered_holes() {
+    let bench = Bench::new();
+    let disk = bench.open(8 * DISK_BLOCK_BYTES);
+    let mut written = bench.write(&disk, &blocks(0..9));
+    assert_eq!(written.len(), 8);
+    disk.discard([1, 3, 6].map(replica).into());
+    written.extend(bench.write(&disk, &[(10, 3 * DISK_BLOCK_BYTES - 5)]));
+    assert_eq!(bench.read(&disk, &written), [0, 2, 4, 5, 7, 10]);
+}
+
+#[test]
+fn damage_costs_only_the_objects_that_it_touches() {
+    let bench = Bench::new();
+    let disk = bench.open(MIB);
+    let written = bench.write(&disk, &blocks(0..8));
+    let mut bytes = fs::read(bench.file("kvmesh-data-0")).unwrap();
+    bytes[2 * 4096 + 77] ^= 1;
+    bytes.truncate(6 * 4096 + 100);
+    fs::write(bench.file("kvmesh-data-0"), bytes).unwrap();
+    assert_eq!(bench.read(&disk, &written), [0, 1, 3, 4, 5]);
+
+    drop(disk);
+    fs::write(bench.file("kvmesh-label"), b"rubbish, and more").unwrap();
+    assert_eq!(bench.read(&bench.open(MIB), &written), [0, 1, 3, 4, 5]);
+}
+
+#[test]
+fn a_replica_is_not_served_under_the_checksum_of_another() {
+    let bench = Bench::new();
+    let disk = bench.open(MIB);
+    let [(_, size, checksum), _] = bench.write(&disk, &blocks(0..2))[..] else { panic!() };
+    assert!(bench.read(&disk, &[(1, size, checksum)]).is_empty());
+}
+
+#[test]
+fn a_disk_opens_and_works_whatever_happened_to_its_index() {
+    let bench = Bench::new();
+    for round in 0..24_u64 {
+        let disk = bench.open(64 * MIB);
+        let written = bench.write(&disk, &blocks(round * 200..round * 200 + 200));
+        assert_eq!(bench.read(&disk, &written).len(), 200, "round {round}");
+        drop(disk);
+        for entry in fs::read_dir(bench.file("kvmesh-index")).unwrap() {
+            let path = entry.unwrap().path();
+            let Ok(mut bytes) = fs::read(&path) else { continue };
+            if round % 4 == 3 || path.ends_with("db") {
+                let used = bytes.iter().rposition(|&byte| byte != 0).unwrap_or(0);
+                let at = xxhash_rust::xxh3::xxh3_64(&round.to_le_bytes()) as usize % (used + 1);
+                match round % 3 {
+                    0 => bytes.truncate(at),
+                    1 => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 0xff),
+                    _ => {
+                        bytes.iter_mut().skip(at % 997).step_by(997).for_each(|byte| *byte ^= 0x80)
+                    }
+                }
+                fs::write(path, bytes).unwrap();
+            }
+        }
+        bench.read(&bench.open(64 * MIB), &written);
+    }
+}
+
+#[test]
+fn a_resized_disk_keeps_what_still_fits() {
+    let bench = Bench::new();
+    let written = bench.write(&bench.open(MIB), &blocks(0..6));
+    assert_eq!(bench.read(&bench.open(2 * MIB), &written).len(), 6);
+    assert_eq!(bench.read(&bench.open(4 * DISK_BLOCK_BYTES), &written), [0, 1, 2, 3]);
+}
+
+#[test]
+fn a_directory_that_cannot_be_lent_is_refused_with_the_reason() {
+    let bench = Bench::new();
+    let refusal = |bytes| Disk::open(bench.directory.path(), bytes).err().unwrap().to_string();
+    assert!(refusal(100).contains("at least 4096 bytes"));
+    assert!(refusal(1 << 60).contains("has room for"));
+    let disk = bench.open(MIB);
+    let written = bench.write(&disk, &blocks(0..1));
+    assert!(refusal(DISK_BLOCK_BYTES).contains("in use"));
+    drop(disk);
+    fs::write(bench.file("kvmesh-label"), directory::label(2)).unwrap();
+    assert!(refusal(MIB).contains("it has format 2"));
+    fs::write(bench.file("kvmesh-label"), directory::label(1)).unwrap();
+    assert_eq!(bench.read(&bench.open(MIB), &written), [0]);
+}
+
+#[test]
+fn a_range_may_span_files() {
+    let bench = Bench::new();
+    let directory = Directory::claim(bench.directory.path()).unwrap();
+    let files = Files::open(&directory, 5 * 4096, 2 * 4096).unwrap();
+    let mut memory = vec![0; 5 * 4096];
+    let start = memory.as_ptr().align_offset(4096);
+    let buffer = &mut memory[start..start + 4 * 4096];
+    buffer.copy_from_slice(&value(1, 4 * 4096));
+    files.write(4096, buffer).unwrap();
+    buffer.fill(0);
+    files.read(4096, buffer).unwrap();
+    assert!(*buffer == value(1, 4 * 4096));
+    assert!(fs::read(directory.data_file(2)).unwrap() == buffer[3 * 4096..]);
+}
+
+#[test]
+fn space_is_never_given_out_twice_and_all_comes_back() {
+    let mut space = Space::new(MIB);
+    let mut taken: Vec<Extents> = Vec::new();
+    for step in 0..5000_u64 {
+        let random = xxhash_rust::xxh3::xxh3_64(&step.to_le_bytes());
+        let (size, free) = (random % 50_000, space.free_bytes());
+        match space.take(size) {
+            Some(extents) => taken.push(extents),
+            None => {
+                assert!(footprint(size) > free);
+                space.release(&taken.swap_remove((random >> 32) as usize % taken.len()));
+            }
+        }
+    }
+    let mut rebuilt = Space::new(MIB);
+    assert!(taken.iter().all(|extents| rebuilt.claim_all(extents)));
+    assert!(!rebuilt.claim_all(&taken[0]));
+    assert_eq!(rebuilt.free_bytes(), space.free_bytes());
+    taken.iter().for_each(|extents| space.release(extents));
+    assert_eq!(space.take(MIB).unwrap()[..], [Extent { offset: 0, length: MIB }]);
+}
+
+#[test]
+fn a_disk_of_the_first_format_opens() {
+    let bench = Bench::new();
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/disk-format-1");
+    fs::create_dir(bench.file("kvmesh-index")).unwrap();
+    for name in ["kvmesh-label", "kvmesh-data-0", "kvmesh-index/conf", "kvmesh-index/db"] {
+        fs::copy(fixture.join(name), bench.file(name)).unwrap();
+    }
+    let disk = bench.open(MIB);
+    assert_eq!(disk.id(), DiskId(0x7562635832244d6cb7389574c9267373));
+    let written = [(1, 100, 0x3de77962d5193bef), (2, 5000, 0x8b38a4737e5f840a)];
+    assert_eq!(bench.read(&disk, &written), [1, 2]);
+}
