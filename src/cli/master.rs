@@ -79,7 +79,7 @@ pub struct CatalogArgs {
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
-enum Eviction {
+pub enum Eviction {
     Default,
     Lru,
 }

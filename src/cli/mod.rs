@@ -16,14 +16,17 @@ mod node;
 mod output;
 mod pin;
 mod put;
+mod replay;
 mod rm;
 mod settings;
 mod signals;
+mod simulate;
 mod stat;
 mod status;
 mod store;
 mod store_http;
 mod top;
+mod trace;
 mod up;
 
 use std::ffi::OsString;
@@ -97,6 +100,10 @@ enum Command {
     Namespace(namespace::Args),
     /// Measure puts and gets beside this machine's own limits
     Bench(bench::Args),
+    /// Play a trace of requests through a cluster, checking every byte
+    Replay(replay::Args),
+    /// Work out the hit rates that pools of several sizes would reach on a trace
+    Simulate(simulate::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -122,6 +129,8 @@ impl Command {
             Self::Member(args) => member::run(args),
             Self::Namespace(args) => namespace::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Replay(args) => replay::run(args),
+            Self::Simulate(args) => simulate::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }

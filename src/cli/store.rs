@@ -1,5 +1,6 @@
 //! `kvmesh store`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,6 +49,10 @@ pub struct LendingArgs {
     #[arg(long, env = "KVMESH_GPU", value_name = "N=SIZE", value_parser = parse_gpu)]
     #[arg(value_delimiter = ',')]
     gpu: Vec<(u32, Size)>,
+    /// Keep cold objects in a directory, such as /mnt/nvme/kvmesh=1TB; may be repeated
+    #[arg(long, env = "KVMESH_DISK", value_name = "DIR=SIZE", value_parser = parse_disk)]
+    #[arg(value_delimiter = ',')]
+    disk: Vec<(PathBuf, Size)>,
     /// Label the store; replicas are spread over rack=R and zone=Z; may be repeated
     #[arg(long, env = "KVMESH_LABEL", value_name = "NAME=VALUE", value_parser = parse_label)]
     #[arg(value_delimiter = ',')]
@@ -64,6 +69,13 @@ fn parse_gpu(text: &str) -> Result<(u32, Size)> {
     Ok((device, size.parse()?))
 }
 
+fn parse_disk(text: &str) -> Result<(PathBuf, Size)> {
+    let (directory, size) = split_pair(text, "DIR=SIZE, such as /mnt/nvme/kvmesh=1TB")?;
+    let (size, block): (Size, _) = (size.parse()?, Size(kvmesh_protocol::DISK_BLOCK_BYTES));
+    anyhow::ensure!(size >= block, "a disk must have at least {block}");
+    Ok((directory.into(), size))
+}
+
 fn parse_label(text: &str) -> Result<(String, String)> {
     let (name, value) = split_pair(text, "NAME=VALUE, such as rack=r1")?;
     Ok((name.to_owned(), value.to_owned()))
@@ -75,6 +87,11 @@ impl LendingArgs {
         for (device, Size(bytes)) in self.gpu {
             if config.gpus.insert(device, bytes).is_some() {
                 return Err(usage(format!("--gpu names GPU {device} twice; give it one size")));
+            }
+        }
+        for (directory, Size(bytes)) in self.disk {
+            if config.disks.insert(directory.clone(), bytes).is_some() {
+                return Err(usage(format!("--disk names {directory:?} twice; give it one size")));
             }
         }
         if config.memory == 0 && config.gpus.values().all(|bytes| *bytes == 0) {
@@ -114,7 +131,8 @@ pub fn run(args: Args) -> Result<()> {
 pub fn describe(config: &StoreConfig) -> String {
     let memory = (config.memory > 0).then(|| format!("{} of memory", Size(config.memory)));
     let gpus = config.gpus.iter().map(|(gpu, bytes)| format!("{} of GPU {gpu}", Size(*bytes)));
-    memory.into_iter().chain(gpus).collect::<Vec<_>>().join(", ")
+    let disks = config.disks.values().map(|bytes| format!("{} of disk", Size(*bytes)));
+    memory.into_iter().chain(gpus).chain(disks).collect::<Vec<_>>().join(", ")
 }
 
 /// Waits until the store has joined, unless it is asked to stop or `meanwhile` fails.

@@ -76,7 +76,7 @@ impl Index {
 
     /// Returns what the replica had before.
     pub fn insert(&self, replica: ReplicaId, extents: &Extents) -> io::Result<Option<Extents>> {
-        let before = self.tree.insert(&key_of(replica), ENTRY.encode(extents))?;
+        let before = self.tree.insert(key_of(replica), ENTRY.encode(extents))?;
         Ok(before.and_then(|value| extents_in(&value)))
     }
 
