@@ -1,12 +1,14 @@
 //! `kvmesh bench`: puts and gets, beside the machine's own limits measured in the same run.
 
 mod direct;
+mod disk;
 mod limits;
 mod masters;
 mod pages;
 mod report;
 mod workload;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -48,6 +50,8 @@ enum Suite {
     Direct,
     /// Three masters with synced logs: put rate, failover time and idle cost
     Masters,
+    /// Large objects to and from a store's disk; needs --disk-dir
+    Disk,
 }
 
 #[derive(clap::Args)]
@@ -68,6 +72,9 @@ pub struct Args {
     /// Measure this cluster, evicting others' objects if need be [default: start a local one]
     #[arg(long, env = "KVMESH_MASTER", value_name = "ADDR")]
     master: Option<Addresses>,
+    /// A directory on the disk to measure; it needs room for three working sets
+    #[arg(long, value_name = "DIR")]
+    disk_dir: Option<PathBuf>,
     #[command(flatten)]
     trust: TrustArgs,
     #[command(flatten)]
@@ -99,6 +106,7 @@ pub fn run(args: Args) -> Result<()> {
         let obstacle = match suite {
             Suite::Gpu | Suite::Direct => gpu::devices().err().map(|error| error.to_string()),
             Suite::Masters => args.master.as_ref().map(|_| "it runs only without --master".into()),
+            Suite::Disk => args.disk_dir.is_none().then(|| "it needs --disk-dir DIR".into()),
             Suite::Host => None,
         };
         let name = suite.to_possible_value().expect("none is hidden").get_name().to_owned();
@@ -110,6 +118,7 @@ pub fn run(args: Args) -> Result<()> {
                 Suite::Host => through_a_store(&args, Pages::host, &HOST_SHAPES, &mut report)?,
                 Suite::Gpu => through_a_store(&args, Pages::gpu, &GPU_SHAPES, &mut report)?,
                 Suite::Direct => direct::measure(&args, &mut report)?,
+                Suite::Disk => disk::measure(&args, &mut report)?,
                 Suite::Masters => masters::measure(args.rounds, &mut report)?,
             },
         }
