@@ -105,7 +105,7 @@ pub struct ClientArgs {
     host: Option<String>,
     /// How long lookups hold their hits [default: 10s]
     #[arg(long, env = "KVMESH_HOLD", value_name = "TIME", value_parser = parse_duration)]
-    #[arg(hide_short_help = true, help_heading = "Cluster")]
+    #[arg(help_heading = "Cluster")]
     hold: Option<Duration>,
 }
 

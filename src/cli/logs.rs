@@ -1,11 +1,15 @@
 //! Logs on standard error, which stay quiet while all is well.
 
 use std::io::{self, IsTerminal};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use serde_json::json;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use super::output::note;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,9 +25,23 @@ pub struct Args {
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
-enum LogFormat {
+pub enum LogFormat {
     Text,
     Json,
+}
+
+impl LogFormat {
+    /// Writes the error that ends the command, which no filter may hide.
+    pub fn report(self, error: &anyhow::Error) {
+        let message = format!("{error:#}");
+        match self {
+            Self::Text => note!("error: {message}"),
+            Self::Json => {
+                let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+                note!("{}", json!({"timestamp": now, "level": "ERROR", "message": message}));
+            }
+        }
+    }
 }
 
 /// On its own, `Targets` would take a misspelt level for a module's name, and log nothing.
@@ -36,7 +54,7 @@ fn parse_filter(text: &str) -> Result<Targets> {
 }
 
 impl Args {
-    pub fn install(self) {
+    pub fn install(self) -> LogFormat {
         let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
         let lines = lines.log_internal_errors(false);
         let lines = match self.log_format {
@@ -45,5 +63,6 @@ impl Args {
         };
         // A host that already collects logs keeps doing so.
         let _ = tracing_subscriber::registry().with(lines).with(self.log).try_init();
+        self.log_format
     }
 }

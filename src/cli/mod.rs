@@ -5,6 +5,7 @@ mod children;
 mod completions;
 mod connect;
 mod demo;
+mod doctor;
 mod get;
 mod health;
 mod logs;
@@ -36,7 +37,8 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::output::{ClosedPipe, note};
+use self::logs::LogFormat;
+use self::output::ClosedPipe;
 
 const EXAMPLES: &str = "\
 Start here:
@@ -90,6 +92,8 @@ enum Command {
     Status(status::Args),
     /// Watch throughput, hit rate, evictions and each node
     Top(top::Args),
+    /// Check this host, and move bytes to every store
+    Doctor(doctor::Args),
     /// Ask one master or store whether it is serving, as a container's health check
     Health(health::Args),
     /// Drain or remove a store
@@ -124,6 +128,7 @@ impl Command {
             Self::Expire(args) => pin::expire(args),
             Self::Status(args) => status::run(args),
             Self::Top(args) => top::run(args),
+            Self::Doctor(args) => doctor::run(args),
             Self::Health(args) => health::run(args),
             Self::Node(args) => node::run(args),
             Self::Member(args) => member::run(args),
@@ -149,7 +154,15 @@ fn usage(mistake: impl ToString) -> anyhow::Error {
 ///
 /// `relaunch` is the program, with any leading arguments, that starts this command in a new process.
 pub fn run(relaunch: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
-    let Err(error) = parse_and_run(relaunch, args.into_iter().collect()) else { return 0 };
+    let mut format = LogFormat::Text;
+    let outcome = parse(args.into_iter().collect()).and_then(|cli| {
+        format = cli.logs.install();
+        settings::warn_of_misspelt_variables(&Cli::command());
+        raise_descriptor_limit();
+        children::set_up(relaunch)?;
+        cli.command.run()
+    });
+    let Err(error) = outcome else { return 0 };
     if let Some(error) = error.downcast_ref::<clap::Error>() {
         let _ = error.print();
         return if error.use_stderr() { 2 } else { 0 };
@@ -157,17 +170,12 @@ pub fn run(relaunch: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
     if error.is::<ClosedPipe>() {
         return 0;
     }
-    note!("error: {error:#}");
+    format.report(&error);
     if error.is::<Usage>() { 2 } else { 1 }
 }
 
-fn parse_and_run(relaunch: Vec<OsString>, args: Vec<OsString>) -> Result<()> {
-    children::set_up(relaunch)?;
-    let cli = Cli::from_arg_matches(&settings::parse(Cli::command(), args)?)?;
-    cli.logs.install();
-    settings::warn_of_misspelt_variables(&Cli::command());
-    raise_descriptor_limit();
-    cli.command.run()
+fn parse(args: Vec<OsString>) -> Result<Cli> {
+    Ok(Cli::from_arg_matches(&settings::parse(Cli::command(), args)?)?)
 }
 
 /// The usual soft limit of 1,024 is far below the connections of a large cluster.

@@ -10,11 +10,8 @@ use crate::Pin;
 
 #[derive(clap::ValueEnum, Clone, Copy)]
 pub enum PinLevel {
-    /// Evicted as the policy sees fit
     None,
-    /// Evicted only when nothing unpinned is left
     Soft,
-    /// Never evicted
     Hard,
 }
 
@@ -30,7 +27,7 @@ impl From<PinLevel> for Pin {
 
 #[derive(clap::Args)]
 pub struct PinArgs {
-    /// The pin
+    /// A soft pin is evicted last, and a hard one never
     #[arg(ignore_case = true)]
     level: PinLevel,
     #[command(flatten)]

@@ -32,7 +32,7 @@ pub struct Args {
     /// Replace the object if the key is in use; otherwise the first put wins
     #[arg(long)]
     replace: bool,
-    /// How firmly the object resists eviction
+    /// A soft pin is evicted last, and a hard one never
     #[arg(long, value_name = "LEVEL", default_value = "none", ignore_case = true)]
     pin: PinLevel,
     /// Let the object expire after this long, such as 90s or 2h

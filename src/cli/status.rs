@@ -66,13 +66,9 @@ pub fn problems(status: &Status) -> Vec<String> {
     let problems = [
         (away > 0, format!("{away} of {} unreachable", counted(masters.len() as u64, "master"))),
         (suspect > 0, format!("{suspect} of {} suspect", counted(stores.len() as u64, "store"))),
-        (suspect == 0 && !takes_writes(status), "no store takes writes".to_owned()),
+        (stores.is_empty(), "no store has joined".to_owned()),
     ];
     problems.into_iter().filter_map(|(present, problem)| present.then_some(problem)).collect()
-}
-
-fn takes_writes(status: &Status) -> bool {
-    status.stores.iter().any(|store| store.state == StoreState::Up)
 }
 
 /// What to do next. `flag` points a command at this cluster.
@@ -98,7 +94,7 @@ pub fn advice(status: &Status, flag: &str) -> Vec<String> {
             StoreState::Up | StoreState::Draining => {}
         }
     }
-    if !takes_writes(status) {
+    if status.stores.iter().all(|store| store.state != StoreState::Up) {
         advice.push(format!("To add a store: kvmesh store --memory 4GiB{flag}"));
     }
     if status.under_replicated > 0 {
