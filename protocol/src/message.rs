@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, List,
     Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus, ObjectInfo,
-    Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange, StoreId,
+    Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange, StoreId, Traffic,
 };
 
 /// What a client or store asks. Any request may be sent twice, to the same master or another.
@@ -67,6 +67,9 @@ pub enum Request {
     /// The store is stopping: its segments are retired, and its disks awaited. Answered by
     /// [`Response::Done`], also when it had left.
     Leave(Joined),
+    /// What a client has moved since it last said so, for [`Status::counters`]. Answered by
+    /// [`Response::Done`].
+    Moved(Vec<Traffic>),
 }
 
 /// What one master knows of its group.

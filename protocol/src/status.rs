@@ -105,6 +105,18 @@ pub struct NamespaceStatus {
     pub misses: u64,
 }
 
+/// Bytes of objects that one transport carried. The leader adds them to the counters
+/// `read_bytes_<transport>` and `written_bytes_<transport>`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    /// The transport's name: up to 16 lower-case letters and digits.
+    pub transport: String,
+    /// The bytes read from stores.
+    pub read: u64,
+    /// The bytes written to stores.
+    pub written: u64,
+}
+
 /// The answer to a status request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {

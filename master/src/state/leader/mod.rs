@@ -221,6 +221,10 @@ impl State {
             },
             Request::CheckDisk(check) => self.check_disk(check),
             Request::Leave(member) => Ok(self.leave(*member)),
+            Request::Moved(traffic) => {
+                under(Proof::Nothing);
+                self.count_traffic(traffic)
+            }
             Request::View | Request::ChangeMember(_) => {
                 Err(Refusal::Invalid("the catalog does not know the Raft group".into()))
             }

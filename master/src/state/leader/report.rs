@@ -2,14 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use kvmesh_protocol::limits::check_count;
 use kvmesh_protocol::{
-    Absence, CopyPath, NamespaceStatus, Status, StoreId, StoreState, StoreStatus, Tier, TierUsage,
+    Absence, CopyPath, NamespaceStatus, Refusal, Response, Status, StoreId, StoreState,
+    StoreStatus, Tier, TierUsage, Traffic,
 };
 
 use super::edits::MAX_NAMESPACES;
-use super::millis;
+use super::{Outcome, millis};
 use crate::state::catalog::{Store, Usage};
 use crate::state::{Now, State};
+
+/// Callers name transports, and the names become metric labels, so both are bounded.
+const MAX_TRANSPORTS: usize = 16;
+const MAX_TRANSPORT_NAME_BYTES: usize = 16;
 
 macro_rules! counters {
     ($($name:ident),* $(,)?) => {
@@ -78,6 +84,19 @@ pub struct Totals {
     pub counters: Counters,
     /// Hits and misses by namespace, also before it has any object.
     lookups: BTreeMap<String, (u64, u64)>,
+    /// Bytes read and written, by transport.
+    traffic: BTreeMap<String, (u64, u64)>,
+}
+
+impl Totals {
+    fn by_name(&self) -> BTreeMap<String, u64> {
+        let mut totals = self.counters.by_name();
+        for (transport, &(read, written)) in &self.traffic {
+            totals.insert(format!("read_bytes_{transport}"), read);
+            totals.insert(format!("written_bytes_{transport}"), written);
+        }
+        totals
+    }
 }
 
 impl State {
@@ -112,7 +131,7 @@ impl State {
 
     pub(super) fn count_lookups(&mut self, namespace: &str, hits: usize, misses: usize) {
         let (hits, misses) = (hits as u64, misses as u64);
-        let Totals { counters, lookups } = &mut self.leader.totals;
+        let Totals { counters, lookups, .. } = &mut self.leader.totals;
         counters.hits += hits;
         counters.misses += misses;
         if let Some(known) = lookups.get_mut(namespace) {
@@ -123,6 +142,27 @@ impl State {
             lookups.retain(|name, _| self.catalog.namespaces.id(name).is_some());
         }
         lookups.insert(namespace.into(), (hits, misses));
+    }
+
+    pub(super) fn count_traffic(&mut self, reports: &[Traffic]) -> Outcome {
+        check_count("transports", reports.len(), MAX_TRANSPORTS)?;
+        let is_plain = |Traffic { transport, .. }: &Traffic| {
+            (1..=MAX_TRANSPORT_NAME_BYTES).contains(&transport.len())
+                && transport.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+        };
+        if !reports.iter().all(is_plain) {
+            return Err(Refusal::Invalid(format!(
+                "name a transport with 1 to {MAX_TRANSPORT_NAME_BYTES} lower-case letters or digits"
+            )));
+        }
+        let traffic = &mut self.leader.totals.traffic;
+        for Traffic { transport, read, written } in reports {
+            if traffic.len() < MAX_TRANSPORTS || traffic.contains_key(transport) {
+                let total = traffic.entry(transport.clone()).or_default();
+                *total = (total.0.saturating_add(*read), total.1.saturating_add(*written));
+            }
+        }
+        Ok(Response::Done)
     }
 
     pub(super) fn describe(&self) -> Status {
@@ -149,7 +189,7 @@ impl State {
             under_replicated: (catalog.short.len() as u64 + catalog.orphans).min(objects),
             masters: Vec::new(),
             stores,
-            counters: self.leader.totals.counters.by_name(),
+            counters: self.leader.totals.by_name(),
         }
     }
 
