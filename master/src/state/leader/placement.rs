@@ -143,8 +143,8 @@ impl State {
                 trusted(target) && segment.attainable() + segment.usage.reserved >= wish.bytes
             });
             field.retain(|target| self.segment(target).attainable() >= wish.bytes);
-            let least = field.iter().map(|target| target.site.overlap(taken)).min()?;
-            field.retain(|target| target.site.overlap(taken) == least);
+            let least = field.iter().map(|target| target.site.closeness(taken)).min()?;
+            field.retain(|target| target.site.closeness(taken) == least);
             prefer(&mut field, |target| keeps_soft_pins(self.segment(target), wish.bytes));
         }
         self.pick(field, wish, near)

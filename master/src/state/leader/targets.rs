@@ -27,12 +27,13 @@ impl Site {
         Self { store, domains: [zone, xxh3_64_with_seed(label("rack"), zone), name(&join.host)] }
     }
 
-    /// How many of `others` share its zone, rack and host. Less is better, in that order.
-    pub fn overlap(&self, others: &[Site]) -> [usize; 3] {
-        let shared = |level: usize| {
+    /// How close it is to `others`. Less is better: a zone, rack or host of its own comes first, in
+    /// that order, and then how evenly the domains are shared.
+    pub fn closeness(&self, others: &[Site]) -> ([bool; 3], [usize; 3]) {
+        let shared: [usize; 3] = std::array::from_fn(|level| {
             others.iter().filter(|other| other.domains[level] == self.domains[level]).count()
-        };
-        std::array::from_fn(shared)
+        });
+        (shared.map(|count| count > 0), shared)
     }
 }
 
@@ -62,9 +63,9 @@ pub struct Targets {
 impl Targets {
     /// Whether `site` adds a domain to `taken` at every level that has one left to add.
     pub fn spreads_fully(&self, site: &Site, taken: &[Site]) -> bool {
-        site.overlap(taken).into_iter().enumerate().all(|(level, shared)| {
+        site.closeness(taken).0.into_iter().enumerate().all(|(level, shared)| {
             let used = || taken.iter().map(|site| site.domains[level]).collect::<BTreeSet<_>>();
-            shared == 0 || used().len() >= self.domains[level]
+            !shared || used().len() >= self.domains[level]
         })
     }
 }
