@@ -9,6 +9,8 @@ mod leader;
 mod record;
 mod settings;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -1,0 +1,12 @@
+//! The core, driven through its requests by model stores and a model writer.
+
+mod allocator;
+mod cluster;
+mod formats;
+mod healing;
+mod namespaces;
+mod placement;
+mod puts;
+mod random;
+mod reads;
+mod tiers;

@@ -1,0 +1,102 @@
+use std::collections::BTreeSet;
+
+use super::cluster::*;
+
+fn hosts(cluster: &mut Cluster, key: &str) -> Vec<String> {
+    cluster.stat(key).unwrap().replicas.into_iter().map(|replica| replica.host).collect()
+}
+
+fn share_on(cluster: &mut Cluster, terms: &PutTerms, host: &str, puts: u64) -> u64 {
+    let blocks = keys(&format!("{}-", cluster.next_serial()), 0..puts);
+    let lands_there = |key: &&String| {
+        cluster.put_on(terms, &[(*key).clone()], BLOCK);
+        hosts(cluster, key)[0] == host
+    };
+    100 * blocks.iter().filter(lands_there).count() as u64 / puts
+}
+
+#[test]
+fn replicas_spread_over_zones_racks_and_hosts_in_pools_small_and_large() {
+    for stores_per_host in [1, 5] {
+        let mut cluster = Cluster::new();
+        for host in ["a1x", "a1y", "a1z", "a2x", "b1x"] {
+            for _ in 0..stores_per_host {
+                let labels = [("zone", &host[..1]), ("rack", &host[1..2])];
+                let labels = labels.map(|(name, value)| (name.into(), value.into())).into();
+                let join = Join { labels, ..cluster.offer(host, 16 * BLOCK) };
+                cluster.join(join);
+            }
+        }
+        for (key, replicas) in keys("k", 0..400).into_iter().zip([2, 3, 5].into_iter().cycle()) {
+            cluster.put_on(&PutTerms { replicas, ..terms() }, std::slice::from_ref(&key), BLOCK);
+            let hosts = hosts(&mut cluster, &key);
+            let distinct =
+                |length| hosts.iter().map(|it| &it[..length]).collect::<BTreeSet<_>>().len();
+            let wanted = usize::from(replicas);
+            assert_eq!([1, 2, 3].map(distinct), [2, wanted.min(3), wanted], "{hosts:?}");
+        }
+        cluster.check();
+    }
+}
+
+#[test]
+fn a_writer_fills_its_own_host_first_and_evicts_nothing_while_there_is_room() {
+    for count in [2, 40] {
+        let mut cluster = Cluster::of(&vec![64 * BLOCK; count]);
+        let near = PutTerms { near: "host-1".into(), ..terms() };
+        assert_eq!(share_on(&mut cluster, &near, "host-1", 64), 100);
+        for _ in 1..count {
+            cluster.advance(SECOND / 10);
+            assert_eq!(share_on(&mut cluster, &near, "host-1", 60), 0);
+        }
+        assert_eq!(cluster.status().counters["evictions"], 0);
+    }
+}
+
+#[test]
+fn one_writer_turns_over_the_whole_pool() {
+    let mut cluster = Cluster::of(&[256 * BLOCK, 1024 * BLOCK]);
+    cluster.put_on(&PutTerms { near: "host-0".into(), ..terms() }, &keys("k", 0..4000), BLOCK);
+    assert_eq!(cluster.present(&keys("k", 3000..4000)), 1000);
+}
+
+#[test]
+fn writers_on_every_host_stay_at_home_in_a_full_pool() {
+    let mut cluster = Cluster::of(&[1024 * BLOCK; 3]);
+    let mut at_home = 0;
+    for turn in 0..1200 {
+        let host = format!("host-{}", turn * 7 / 3 % 3);
+        let share = share_on(&mut cluster, &PutTerms { near: host.clone(), ..terms() }, &host, 8);
+        at_home += share * u64::from(turn >= 600);
+    }
+    assert!(at_home / 600 >= 90, "{}%", at_home / 600);
+}
+
+#[test]
+fn an_empty_store_in_a_full_pool_gets_more_than_its_share_but_not_all() {
+    let mut cluster = Cluster::of(&[256 * BLOCK; 3]);
+    cluster.put(&keys("old", 0..1000), BLOCK);
+    cluster.add_store("new", 1024 * BLOCK);
+    let share = share_on(&mut cluster, &terms(), "new", 500);
+    assert!((30..55).contains(&share), "{share}%");
+}
+
+#[test]
+fn a_store_that_callers_cannot_reach_is_shunned_for_a_while() {
+    let mut cluster = Cluster::new();
+    let [sick, sound] = ["sick", "sound"].map(|host| cluster.add_store(host, 16 * MIB));
+    assert_eq!(share_on(&mut cluster, &PutTerms { avoid: vec![sick], ..terms() }, "sick", 50), 0);
+    cluster.put_on(&PutTerms { replicas: 2, ..terms() }, &["both".into()], BLOCK);
+
+    cluster.ask(Request::Unreachable(CLUSTER, sick));
+    assert_eq!(share_on(&mut cluster, &terms(), "sick", 50), 0);
+    let routes = cluster.locate(&["both".into()], Purpose::Get, None).routes;
+    assert!(routes.iter().all(|route| route.doubtful == (route.store == sick)));
+    assert!(!cluster.status().healthy);
+    cluster.advance(4 * SECOND);
+    assert!(share_on(&mut cluster, &terms(), "sick", 50) > 20);
+
+    cluster.ask(Request::Leave(Joined { cluster: CLUSTER, store: sound }));
+    cluster.ask(Request::Unreachable(CLUSTER, sick));
+    assert_eq!(share_on(&mut cluster, &terms(), "sick", 5), 100);
+}
