@@ -1,0 +1,14 @@
+//! RDMA on real verbs. `scripts/test-rdma` runs these one at a time in the guest that
+//! `scripts/soft-roce` describes, whose devices and interfaces they name.
+
+// The tests register their own memory.
+#![allow(unsafe_code)]
+
+mod guest;
+mod host;
+mod memory;
+mod peers;
+mod rails;
+mod store;
+#[path = "../support/mod.rs"]
+mod support;

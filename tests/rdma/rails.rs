@@ -1,0 +1,90 @@
+//! Striping, and rails that fail.
+
+use std::thread;
+
+use kvmesh_transfer::{ErrorKind, Transport};
+
+use crate::guest::{Pair, Unplugged, broken_connections, carried, ip};
+use crate::support::{MIB, wait_for, wait_until};
+
+/// Moves versions until one has crossed both rails, and returns the next version.
+fn use_both_rails(pair: &Pair, mut version: u64) -> u64 {
+    wait_for("both rails to carry one transfer", || {
+        let before = [0, 1].map(carried);
+        assert_eq!(pair.carry(true, version).unwrap(), Transport::Rdma);
+        version += 1;
+        [0, 1].iter().all(|&rail| carried(rail) > before[rail] + MIB).then_some(version)
+    })
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
+fn a_rail_that_goes_down_in_mid_transfer_fails_no_call_and_is_taken_back() {
+    let pair = Pair::new("rdma", 24 * MIB);
+    let mut version = use_both_rails(&pair, 0);
+    for (rail, write) in [(0, true), (1, false)] {
+        let broken = broken_connections(rail);
+        // The transfer may win the race with the command that takes the rail down.
+        wait_until("a connection to break under a transfer", || {
+            let before = carried(rail);
+            thread::scope(|scope| {
+                let transfer = scope.spawn(|| pair.carry(write, version));
+                wait_until("bytes to flow", || {
+                    carried(rail) > before + MIB || transfer.is_finished()
+                });
+                let _down = Unplugged::new(rail);
+                assert_eq!(transfer.join().unwrap().unwrap(), Transport::Rdma);
+            });
+            version = use_both_rails(&pair, version + 1);
+            broken_connections(rail) > broken
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
+fn with_every_rail_down_tcp_stands_in_or_the_call_says_why_it_failed() {
+    let (lenient, strict) = (Pair::new("rdma,tcp", MIB), Pair::new("rdma", MIB));
+    for pair in [&lenient, &strict] {
+        assert_eq!(pair.carry(true, 0).unwrap(), Transport::Rdma);
+    }
+    let down = [0, 1].map(Unplugged::new);
+    assert_eq!(lenient.carry(true, 1).unwrap(), Transport::Tcp);
+    assert!(lenient.peer.passed_over().iter().any(|(transport, why)| {
+        *transport == Transport::Rdma && why.contains("rxe") && why.contains("check")
+    }));
+    let error = strict.carry(true, 1).unwrap_err();
+    assert_eq!((error.kind(), error.may_still_land()), (ErrorKind::NoTransport, false), "{error}");
+
+    drop(down);
+    assert_eq!(strict.carry(true, 2).unwrap(), Transport::Rdma);
+    wait_until("RDMA to be taken back", || lenient.carry(false, 3).unwrap() == Transport::Rdma);
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
+fn ports_with_unequal_mtus_carry_bytes_both_ways() {
+    let ports = kvmesh_transfer::rdma::report().ports;
+    assert_eq!([ports[1].mtu, ports[3].mtu], [4096, 2048]);
+    let _other = Unplugged::new(0);
+    let pair = Pair::new("rdma", MIB);
+    for write in [true, false] {
+        assert_eq!(pair.carry(write, write.into()).unwrap(), Transport::Rdma);
+    }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
+fn a_routable_gid_is_found_behind_a_hole_in_the_table() {
+    ip("address add 203.0.113.1/24 dev near0");
+    ip("address del 192.0.2.1/24 dev near0");
+    let port = wait_for("the GID table to follow", || {
+        let port = kvmesh_transfer::rdma::report().ports.remove(0);
+        let indices: Vec<_> = port.gids.iter().map(|gid| gid.index).collect();
+        (indices == [0, 2]).then_some(port)
+    });
+    ip("address add 192.0.2.1/24 dev near0");
+    ip("address del 203.0.113.1/24 dev near0");
+    assert_eq!(port.chosen_gid.unwrap().address.to_string(), "::ffff:203.0.113.1");
+    assert_eq!(port.reason, "RoCE v2 with a routable IPv4 address");
+}
