@@ -31,8 +31,8 @@ impl Http {
             .with_context(|| format!("cannot serve --http on {address}; choose another address"))?;
         listener.set_nonblocking(true)?;
         let lent = Family::<_, Gauge>::default();
-        for (tier, bytes) in [(Tier::Dram, config.memory), (Tier::Gpu, config.gpus.values().sum())]
-        {
+        let (gpus, disks) = (config.gpus.values().sum(), config.disks.values().sum());
+        for (tier, bytes) in [(Tier::Dram, config.memory), (Tier::Gpu, gpus), (Tier::Disk, disks)] {
             lent.get_or_create(&[("tier", tier.to_string())]).set(bytes as i64);
         }
         Ok(Self { address: address.with_port(listener.local_addr()?.port()), listener, lent })

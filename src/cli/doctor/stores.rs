@@ -11,7 +11,7 @@ use super::{Check, Verdict};
 use crate::cli::connect::link_to;
 use crate::cli::output::speed;
 use crate::cli::put::carried;
-use crate::transfer::{Batch, Peer, Piece, Region};
+use crate::transfer::{Batch, Error, ErrorKind, Peer, Piece};
 use crate::{Client, Put, PutOptions, Status, StoreState, StoreStatus, Transport};
 
 const READ_BYTES: u64 = 32 << 20;
@@ -20,8 +20,8 @@ const READ_ROUNDS: usize = 3;
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const READ_WITHIN: Duration = Duration::from_secs(60);
 /// The fastest first.
-const BY_SPEED: [Transport; 5] =
-    [Transport::Mnnvl, Transport::Nvlink, Transport::Shm, Transport::Rdma, Transport::Tcp];
+const BETWEEN_GPUS: [Transport; 2] = [Transport::Mnnvl, Transport::Nvlink];
+const ANY_MEMORY: [Transport; 3] = [Transport::Shm, Transport::Rdma, Transport::Tcp];
 
 const NAMESPACE: &str = "kvmesh-doctor";
 /// A put may evict as much as it writes, so this one is small.
@@ -45,7 +45,10 @@ pub fn examine(client: &Client, store: &StoreStatus, has_gpu: bool) -> Vec<Check
         Ok(link) => link,
         Err(error) => {
             let remedy = "check that it runs, and that this host may reach its --advertise address";
-            return vec![Check::new(Verdict::Fault, subject, format!("{error}; {remedy}"))];
+            let silent =
+                error.downcast_ref().is_some_and(|it: &Error| it.kind() == ErrorKind::TimedOut);
+            let cause = if silent { "it does not answer".to_owned() } else { error.to_string() };
+            return vec![Check::new(Verdict::Fault, subject, format!("{cause}; {remedy}"))];
         }
     };
     let check = |subject: String, gpu| match probe(client, &link, gpu) {
@@ -68,7 +71,7 @@ fn probe(client: &Client, link: &Peer, gpu: Option<u32>) -> Result<Probe> {
     let alike = regions.iter().max_by_key(|region| region.gpu().is_some() == gpu.is_some());
     let remote = alike.context("it lends no memory; see its log")?;
     let length = READ_BYTES.min(remote.length);
-    let local: Region = match gpu {
+    let local = match gpu {
         Some(device) => engine.allocate_gpu(device, length)?,
         None => engine.allocate(length)?,
     };
@@ -79,9 +82,9 @@ fn probe(client: &Client, link: &Peer, gpu: Option<u32>) -> Result<Probe> {
         Ok((started.elapsed(), transport))
     });
     let (time, transport) = rounds.collect::<Result<Vec<_>>>()?.into_iter().min().expect("a round");
-    let is_faster =
-        |other| BY_SPEED.iter().take_while(|it| **it != transport).any(|it| *it == other);
-    let reasons = link.passed_over().into_iter().filter(|(other, _)| is_faster(*other));
+    let ranked = BETWEEN_GPUS.into_iter().filter(|_| gpu.is_some()).chain(ANY_MEMORY);
+    let faster: Vec<_> = ranked.take_while(|other| *other != transport).collect();
+    let reasons = link.passed_over().into_iter().filter(|(other, _)| faster.contains(other));
     Ok(Probe {
         transport: transport.name(),
         bytes_per_second: (length as f64 / time.as_secs_f64()) as u64,
