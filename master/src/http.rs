@@ -53,7 +53,7 @@ impl Http {
             TcpListener::from_std(listener).map_err(MasterError::internal)?
         };
         let source = Source { server, trust, latest: Mutex::new(None) };
-        let serving = axum::serve(Door { listener, open: VecDeque::new() }, routes(source));
+        let serving = axum::serve(Door::from(listener), routes(source));
         let (stop, stopped) = oneshot::channel();
         let serve = move || {
             runtime.spawn(serving.into_future());
@@ -72,9 +72,15 @@ impl Drop for Http {
 }
 
 /// Keeps idle connections from using up the descriptors that clients need.
-struct Door {
+pub struct Door {
     listener: TcpListener,
     open: VecDeque<std::net::TcpStream>,
+}
+
+impl From<TcpListener> for Door {
+    fn from(listener: TcpListener) -> Self {
+        Self { listener, open: VecDeque::new() }
+    }
 }
 
 impl axum::serve::Listener for Door {

@@ -27,5 +27,7 @@ mod storage;
 
 pub use config::MasterConfig;
 pub use error::MasterError;
+#[doc(hidden)]
+pub use http::Door;
 pub use master::Master;
 pub use state::{EvictionPolicy, Settings};

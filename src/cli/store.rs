@@ -118,13 +118,18 @@ pub fn run(args: Args) -> Result<()> {
     let lent = describe(&config);
     let http = args.http.map(|address| Http::listen(&address, &config)).transpose()?;
     let serves = http.as_ref().map(|http| format!(", serves http://{}", http.address));
-    let store = Arc::new(Store::start(config)?);
+    let store = Arc::new(start(config)?);
     http.map(|http| http.serve(Arc::downgrade(&store))).transpose()?;
     let Some(address) = join(&store, &stop, || Ok(()))? else { return Ok(()) };
     // A server outlives whoever read its first line.
     let _ =
         say!("kvmesh store lends {lent}{} and is reached at {address}", serves.unwrap_or_default());
     stop.wait(|| check(&store))
+}
+
+pub fn start(config: StoreConfig) -> Result<Store> {
+    let lent = describe(&config);
+    Store::start(config).with_context(|| format!("cannot start a store with {lent}"))
 }
 
 /// What a store lends, in words.

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
+use kvmesh_master::Door;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -58,7 +59,8 @@ impl Http {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener =
             runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
-        let serve = move || runtime.block_on(async { axum::serve(listener, routes).await });
+        let serve =
+            move || runtime.block_on(async { axum::serve(Door::from(listener), routes).await });
         thread::Builder::new().name("kvmesh-http".into()).spawn(serve)?;
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::connect::TrustArgs;
 use super::output::say;
 use super::signals::Stop;
 use super::{master, store};
-use crate::{Address, DEFAULT_MASTER, Size, Store, StoreConfig};
+use crate::{Address, DEFAULT_MASTER, Size, StoreConfig};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Runs the store, which leaves while the master can still hear it.
 fn serve(master: &Master, description: &str, config: StoreConfig, stop: &Stop) -> Result<()> {
     let lent = store::describe(&config);
-    let store = Store::start(config)?;
+    let store = store::start(config)?;
     if store::join(&store, stop, || master::check(master))?.is_some() {
         // A server outlives whoever read its first line.
         let _ = say!("kvmesh lends {lent}, {description}");
