@@ -1,0 +1,11 @@
+//! The `kvmesh` command, run as users run it.
+
+mod administering;
+mod bad_input;
+mod objects;
+mod observing;
+mod run;
+mod servers;
+mod settings;
+#[path = "../support/mod.rs"]
+mod support;
