@@ -41,18 +41,36 @@ pub(crate) enum Direction {
 }
 
 /// Stops the batches that name it, from any thread. Clones share one state.
-#[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
+#[derive(Clone, Default)]
+pub struct Cancel(Arc<(AtomicBool, Option<Ask>)>);
+
+type Ask = Box<dyn Fn() -> bool + Send + Sync>;
 
 impl Cancel {
+    /// One that is also cancelled once `ask` says so, for a host that can only be polled, as Python
+    /// is for Ctrl-C. The threads that work on a call ask often, so it must be quick.
+    pub fn asking(ask: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new((AtomicBool::new(false), Some(Box::new(ask)))))
+    }
+
     /// Starts cancellation. Each call returns once nothing can touch its local memory any more.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Release);
+        self.0.0.store(true, Ordering::Release);
     }
 
     /// Whether [`Self::cancel`] has been called.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Acquire)
+        let (cancelled, ask) = &*self.0;
+        if ask.as_ref().is_some_and(|ask| ask()) {
+            self.cancel();
+        }
+        cancelled.load(Ordering::Acquire)
+    }
+}
+
+impl std::fmt::Debug for Cancel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Cancel").field(&self.0.0).finish()
     }
 }
 
