@@ -1,0 +1,108 @@
+//! Settings as text, through the parsers that the command line and the environment use.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::Once;
+use std::time::Duration;
+
+use kvmesh::transfer::EngineConfig;
+use kvmesh::{Address, ClientOptions, Size, StoreConfig, Token};
+use kvmesh_wire::{parse_duration, parse_switch};
+use pyo3::prelude::*;
+use tracing_subscriber::EnvFilter;
+
+use crate::error::{from_store, invalid};
+
+/// Longer times are cut to this, which no clock overflows on.
+const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// Python's arguments over the `KVMESH_*` variables.
+pub struct Settings {
+    pub client: ClientOptions,
+    pub memory: u64,
+    listen: Option<Address>,
+    advertise: Option<Address>,
+}
+
+impl Settings {
+    pub fn parse(given: HashMap<String, String>) -> PyResult<Self> {
+        start_logging();
+        let client = ClientOptions::from_env().map_err(from_store)?;
+        let mut settings = Self { client, memory: 0, listen: None, advertise: None };
+        for (field, text) in given {
+            settings.set(&field, &text)?;
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, field: &str, text: &str) -> PyResult<()> {
+        let client = &mut self.client;
+        match field {
+            "master" => client.masters = named(field, text.parse())?,
+            "namespace" => client.namespace = text.to_owned(),
+            "token" => client.trust.token = Token::new(text),
+            "token_file" => client.trust.token = Some(named(field, Token::read(text.as_ref()))?),
+            "insecure" => client.trust.insecure = switch(field, text)?,
+            "transport" => client.transports = named(field, text.parse())?,
+            "host" => client.host = text.to_owned(),
+            "timeout" => client.timeout = duration(field, text)?,
+            "hold" => client.hold = duration(field, text)?,
+            "memory" => self.memory = size(field, text)?,
+            "listen" => self.listen = Some(named(field, text.parse())?),
+            "advertise" => self.advertise = Some(named(field, text.parse())?),
+            _ => return Err(invalid(format_args!("{field:?} is not a setting"))),
+        }
+        Ok(())
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.client.timeout.min(FOREVER)
+    }
+
+    pub fn store(&self) -> StoreConfig {
+        let client = self.client.clone();
+        let mut store = StoreConfig::new(client.masters, self.memory);
+        (store.trust, store.transports, store.host) =
+            (client.trust, client.transports, client.host);
+        store.listen = self.listen.clone().unwrap_or(store.listen);
+        store.advertise = self.advertise.clone();
+        store
+    }
+
+    pub fn engine(self) -> EngineConfig {
+        let mut engine = EngineConfig::default();
+        (engine.listen, engine.advertise) = (self.listen, self.advertise);
+        (engine.trust, engine.transports) = (self.client.trust, self.client.transports);
+        engine
+    }
+}
+
+/// Logs go straight to standard error: Python's `logging` would make our threads wait for the GIL.
+fn start_logging() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let filter = EnvFilter::try_from_env("KVMESH_LOG").unwrap_or_else(|_| "warn".into());
+        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
+        // This fails only if the command has run in this process, and it logs there too.
+        let _ = logger.with_writer(std::io::stderr).try_init();
+    });
+}
+
+pub fn named<T>(field: &str, parsed: Result<T, impl Display>) -> PyResult<T> {
+    parsed.map_err(|error| invalid(format_args!("{field}: {error}")))
+}
+
+#[pyfunction]
+pub fn size(field: &str, text: &str) -> PyResult<u64> {
+    named(field, text.parse()).map(|Size(bytes)| bytes)
+}
+
+#[pyfunction]
+pub fn switch(field: &str, text: &str) -> PyResult<bool> {
+    named(field, parse_switch(text))
+}
+
+#[pyfunction]
+pub fn duration(field: &str, text: &str) -> PyResult<Duration> {
+    named(field, parse_duration(text)).map(|duration| duration.min(FOREVER))
+}
