@@ -1,0 +1,1 @@
+"""Mooncake's Python API on kvmesh: `store`, `engine` and `allocator`."""

@@ -1,0 +1,122 @@
+"""The small classes of `mooncake.store`."""
+
+import contextlib
+import ctypes
+import enum
+import mmap
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+class SoftPinAction(enum.IntEnum):
+    """What a put does about the soft pin."""
+
+    PRESERVE = 0
+    ENABLE = 1
+    DISABLE = 2
+
+
+class ReplicateConfig:
+    """How a put stores its objects. Hosts probe for fields, so it has only those that take effect,
+    and setting another is an error."""
+
+    __slots__ = (
+        "group_ids",
+        "prefer_alloc_in_same_node",
+        "preferred_segment",
+        "preferred_segments",
+        "replica_num",
+        "soft_pin_action",
+        "with_hard_pin",
+    )
+
+    def __init__(self) -> None:
+        self.replica_num = 1
+        self.soft_pin_action = SoftPinAction.PRESERVE
+        self.with_hard_pin = False
+        self.preferred_segment = ""
+        self.preferred_segments: list[str] = []
+        # The first copy goes to the writer's own host unless a segment is preferred.
+        self.prefer_alloc_in_same_node = False
+        self.group_ids: list[str] | None = None
+
+    @property
+    def with_soft_pin(self) -> bool:
+        """The spelling of earlier Mooncake releases."""
+        return self.soft_pin_action == SoftPinAction.ENABLE
+
+    @with_soft_pin.setter
+    def with_soft_pin(self, pinned: bool) -> None:
+        self.soft_pin_action = SoftPinAction.ENABLE if pinned else SoftPinAction.PRESERVE
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.__slots__)
+        return f"ReplicateConfig({fields})"
+
+
+class ReplicaStatus(enum.IntEnum):
+    """kvmesh shows a replica only once it is complete."""
+
+    COMPLETE = 3
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A replica's size, and the address of its store."""
+
+    size: int
+    transport_endpoint: str
+
+
+@dataclass(frozen=True)
+class MemoryDescriptor:
+    """A replica in memory."""
+
+    buffer_descriptor: Descriptor
+
+
+@dataclass(frozen=True)
+class ReplicaDescriptor:
+    """One copy of an object."""
+
+    _tier: str
+    _descriptor: Descriptor
+    status: ReplicaStatus = ReplicaStatus.COMPLETE
+
+    def is_memory_replica(self) -> bool:
+        """Say whether it is in host or GPU memory."""
+        return self._tier != "disk"
+
+    def is_disk_replica(self) -> bool:
+        """Say whether it is on a store's disk."""
+        return self._tier == "disk"
+
+    is_local_disk_replica = is_disk_replica
+
+    def get_memory_descriptor(self) -> MemoryDescriptor:
+        """Describe a replica in memory."""
+        if not self.is_memory_replica():
+            raise RuntimeError("the replica is on disk")
+        return MemoryDescriptor(self._descriptor)
+
+
+class MooncakeHostMemAllocator:
+    """Page-aligned host memory, which outlives the allocator until it is freed."""
+
+    _mappings: ClassVar[dict[int, mmap.mmap]] = {}
+
+    def alloc(self, size: int) -> int:
+        """Return the address of `size` zeroed bytes, or 0 if there is no room."""
+        try:
+            mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError, ValueError):
+            return 0
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        address = ctypes.addressof(ctypes.c_ubyte.from_buffer(mapping))
+        self._mappings[address] = mapping
+        return address
+
+    def free(self, address: int) -> int:
+        """Free what `alloc` returned. Returns 0, or -1 for any other address."""
+        return -1 if self._mappings.pop(address, None) is None else 0

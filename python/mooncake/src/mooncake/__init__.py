@@ -1,0 +1,1 @@
+"""The Python API of Mooncake, served by kvmesh."""

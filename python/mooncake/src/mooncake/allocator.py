@@ -1,0 +1,3 @@
+"""See `kvmesh.compat.allocator`."""
+
+from kvmesh.compat.allocator import *  # noqa: F403

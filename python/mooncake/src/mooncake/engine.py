@@ -1,0 +1,3 @@
+"""See `kvmesh.compat.engine`."""
+
+from kvmesh.compat.engine import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""See `kvmesh.compat.store`."""
+
+from kvmesh.compat.store import *  # noqa: F403
