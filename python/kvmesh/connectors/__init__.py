@@ -1,0 +1,1 @@
+"""Connectors for serving engines: `lmcache`, `sglang` and `vllm`. Each imports its engine."""
