@@ -16,24 +16,44 @@ class SoftPinAction(enum.IntEnum):
     DISABLE = 2
 
 
+class ObjectDataType(enum.IntEnum):
+    """A label for what an object holds. kvmesh treats all kinds alike."""
+
+    UNKNOWN = 0
+    KVCACHE = 1
+    TENSOR = 2
+    WEIGHT = 3
+    SAMPLE = 4
+    ACTIVATION = 5
+    GRADIENT = 6
+    OPTIMIZER_STATE = 7
+    METADATA = 8
+    GENERAL = 9
+
+
 class ReplicateConfig:
-    """How a put stores its objects. Hosts probe for fields, so it has only those that take effect,
-    and setting another is an error."""
+    """How a put stores its objects. Hosts probe for fields, so those of features that kvmesh lacks
+    are absent, and setting one is an error."""
 
     __slots__ = (
+        "data_type",
         "group_ids",
         "prefer_alloc_in_same_node",
         "preferred_segment",
         "preferred_segments",
         "replica_num",
         "soft_pin_action",
+        "soft_pin_ttl_ms",
         "with_hard_pin",
     )
 
     def __init__(self) -> None:
         self.replica_num = 1
         self.soft_pin_action = SoftPinAction.PRESERVE
+        # A soft pin lasts at least this long, as it never lapses.
+        self.soft_pin_ttl_ms: int | None = None
         self.with_hard_pin = False
+        self.data_type = ObjectDataType.UNKNOWN
         self.preferred_segment = ""
         self.preferred_segments: list[str] = []
         # The first copy goes to the writer's own host unless a segment is preferred.

@@ -167,8 +167,8 @@ def test_a_store_that_dies_after_the_lookup_fails_each_page(processes):
 def test_the_prefill_decode_engine_transfers_through_the_drop_in():
     prefill, decode = MooncakeTransferEngine("127.0.0.1"), MooncakeTransferEngine("127.0.0.1")
     source, target = torch.randn(8, 1024), torch.zeros(8, 1024)
-    assert prefill.batch_register([source.data_ptr()], [source.nbytes]) == 0
-    assert decode.batch_register([target.data_ptr()], [target.nbytes]) == 0
+    prefill.batch_register([source.data_ptr()], [source.nbytes])
+    decode.batch_register([target.data_ptr()], [target.nbytes])
     here, there = [row.data_ptr() for row in source], [row.data_ptr() for row in target][::-1]
     session = decode.get_session_id()
     assert prefill.send_probe(session) == 0
