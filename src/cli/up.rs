@@ -1,6 +1,6 @@
 //! `kvmesh up`.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::Result;
 use kvmesh_master::Master;
@@ -38,12 +38,21 @@ pub fn run(args: Args) -> Result<()> {
     let dialable = dialable(&master.address());
     if dialable != master.address() && config.advertise.is_none() {
         // The route to its own master is loopback, which would be useless to other hosts.
-        config.advertise = Some(format!("{}:0", host_name()).parse()?);
+        config.advertise = own_name();
+        if config.advertise.is_none() {
+            tracing::warn!("the host name does not lead here; for other hosts, set --advertise");
+        }
     }
     config.masters = dialable.into();
     let served = serve(&master, &description, config, &stop);
     master.stop();
     served
+}
+
+/// This host's name, if it stands for one of its addresses.
+fn own_name() -> Option<Address> {
+    let name: Address = format!("{}:0", host_name()).parse().ok()?;
+    UdpSocket::bind((name.host(), 0)).is_ok().then_some(name)
 }
 
 /// Runs the store, which leaves while the master can still hear it.

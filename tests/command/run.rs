@@ -39,9 +39,16 @@ pub fn run(command: &mut Command, words: &str) -> Ran {
 
 /// The command in a network of its own, where it may listen anywhere and reaches nothing.
 pub fn isolated() -> Command {
+    isolated_as("localhost")
+}
+
+/// The same, on a host with this name.
+pub fn isolated_as(host: &str) -> Command {
     let (mut command, inner) = (Command::new("unshare"), kvmesh());
     inner.get_envs().for_each(|(name, _)| _ = command.env_remove(name));
-    command.args(["--map-root-user", "--net"]).arg(inner.get_program());
+    let set_up = format!("ip link set lo up && hostname {host} && exec \"$@\"");
+    command.args(["--map-root-user", "--net", "--uts", "sh", "-c", &set_up, "sh"]);
+    command.arg(inner.get_program());
     command
 }
 

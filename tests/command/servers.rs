@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::run::{Commands, Server, assert_mentions, run};
+use crate::run::{Commands, Server, assert_mentions, isolated_as, run};
 use crate::support::{Process, free_address, kvmesh, wait_until};
 
 #[test]
@@ -75,6 +75,17 @@ fn a_host_name_serves_as_an_address() {
 #[test]
 fn an_ipv6_address_serves() {
     serves_over_both_transports("[::1]");
+}
+
+#[test]
+fn up_on_every_interface_advertises_the_host_name_if_that_leads_here() {
+    for (host, logged) in [("localhost", "address=localhost:"), ("gpu.invalid", "set --advertise")]
+    {
+        let words = "up --listen 0.0.0.0:7460 --insecure --memory 1MiB --log info";
+        let mut up = Server::start(&mut isolated_as(host), words);
+        assert!(up.process.terminate().success());
+        assert_mentions(&up.process.log(), &[logged]);
+    }
 }
 
 /// Relays connections to `target`, as address translation would, and returns its own address.
