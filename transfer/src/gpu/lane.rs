@@ -22,10 +22,14 @@ const MAX_ROUND_BYTES: u64 = 1 << 30;
 const MIN_ENGINE_BYTES: u64 = 8 << 20;
 
 /// Pieces are cut to a size in this range, so that all threads have work.
-const MIN_RUN_BYTES: u64 = 2 << 10;
+const MIN_RUN_BYTES: u64 = 8 << 10;
 const MAX_RUN_BYTES: u64 = 32 << 10;
 
+/// What a thread has in flight at once. A run gets a team of threads to match its size.
+const THREAD_BYTES: u64 = 64;
+const WARP_THREADS: u32 = 32;
 const BLOCK_THREADS: u32 = 512;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 
 /// This many blocks fill PCIe, and leave the rest of the GPU to the model.
 const HOST_BLOCKS: u32 = 16;
@@ -144,19 +148,19 @@ impl Lane {
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
         self.wait()?;
-        let (blocks, team) = match reach {
-            Reach::Host => (HOST_BLOCKS, 32),
-            Reach::Gpu => (self.device.multiprocessors * 8, 32),
+        let blocks = match reach {
+            Reach::Host => HOST_BLOCKS,
+            Reach::Gpu => self.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR,
         };
-        let teams = u64::from(blocks * BLOCK_THREADS / team);
-        let grain = (bytes / teams).clamp(MIN_RUN_BYTES, MAX_RUN_BYTES).next_power_of_two();
+        let grain =
+            (bytes / u64::from(blocks)).clamp(MIN_RUN_BYTES, MAX_RUN_BYTES).next_power_of_two();
         let list = self.parts.list.address() as *mut Run;
         let (mut listed, mut round_bytes) = (0, 0);
         for mut run in runs {
             while run.length > 0 {
                 if listed == MAX_LISTED_RUNS || round_bytes >= MAX_ROUND_BYTES {
                     // SAFETY: the caller's promise.
-                    unsafe { self.launch(listed, blocks, team)? };
+                    unsafe { self.launch(listed, round_bytes, blocks)? };
                     self.wait().and_then(|()| proceed())?;
                     (listed, round_bytes) = (0, 0);
                 }
@@ -180,7 +184,7 @@ impl Lane {
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { self.launch(listed, blocks, team) }
+        unsafe { self.launch(listed, round_bytes, blocks) }
     }
 
     /// Returns once the lane's bytes are visible to the whole system.
@@ -207,12 +211,14 @@ impl Lane {
         unsafe { cu!(cuMemcpyAsync(to, from, length as usize, self.parts.stream)) }
     }
 
-    unsafe fn launch(&mut self, listed: usize, max_blocks: u32, mut team: u32) -> Result<()> {
+    unsafe fn launch(&mut self, listed: usize, bytes: u64, max_blocks: u32) -> Result<()> {
         if listed == 0 {
             return Ok(());
         }
         self.busy = true;
         let (mut list, mut count) = (self.parts.list.address(), listed as u32);
+        let threads = (bytes / u64::from(count) / THREAD_BYTES).next_power_of_two();
+        let mut team = threads.clamp(WARP_THREADS.into(), BLOCK_THREADS.into()) as u32;
         let blocks = count.div_ceil(BLOCK_THREADS / team).min(max_blocks);
         let mut arguments: [*mut c_void; 3] =
             [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut team).cast()];

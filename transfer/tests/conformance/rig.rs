@@ -125,7 +125,8 @@ impl Far {
     pub fn pause(&self) {
         self.signal(libc::SIGSTOP);
         let threads = format!("/proc/{}/task", self.pid);
-        let running = ["grep", "-rqsE", "--include=status", "^State:.[RSD]", &threads];
+        let running =
+            ["grep", "-rqs", "--include=status", "-e", "running", "-e", "sleep", &threads];
         eventually("the actor stops", || !there(&running).status().unwrap().success());
     }
 

@@ -1,5 +1,7 @@
 //! The transfer benchmark. Run it in a release build, with `--ignored --nocapture speed::`.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use kvmesh_transfer::Transport::*;
@@ -28,6 +30,25 @@ fn rate(time: Duration) -> f64 {
     BYTES as f64 / time.as_secs_f64() / 1e9
 }
 
+fn raw_tcp(from: &[u8], to: &mut [u8]) -> Duration {
+    let streams = std::thread::available_parallelism().unwrap().get().min(8);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connect = |_| {
+        (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)
+    };
+    let (mut pairs, share): (Vec<_>, _) =
+        ((0..streams).map(connect).collect(), from.len().div_ceil(streams));
+    median(5, |_| {
+        std::thread::scope(|scope| {
+            let shares = from.chunks(share).zip(to.chunks_mut(share));
+            for ((sender, receiver), (from, to)) in pairs.iter_mut().zip(shares) {
+                scope.spawn(|| sender.write_all(from).unwrap());
+                scope.spawn(|| receiver.read_exact(to).unwrap());
+            }
+        });
+    })
+}
+
 fn measure(setup: Setup) {
     let _alone = MACHINE.write();
     let mut rig = Rig::new(setup);
@@ -43,21 +64,24 @@ fn measure(setup: Setup) {
     println!("\n{setup:?}: {} MiB of shuffled pieces, median of 5 rounds", BYTES >> 20);
     println!("{:>10} {:>10} {:>12} {:>12}", "piece KiB", "call MiB", "write GB/s", "read GB/s");
     let shapes = [(4, 32), (32, 2), (32, 32), (32, 512), (64, 8), (1024, 32), (32 << 10, 128)];
-    let lists = shapes.map(|(piece_kib, _): (u64, u64)| {
-        let (pieces, _) =
-            scatter(&vec![piece_kib << 10; (BYTES >> 10) as usize / piece_kib as usize], 0, 1);
+    let lists = shapes.map(|(piece_kib, call_mib): (u64, u64)| {
+        let lengths = vec![piece_kib << 10; ((BYTES >> 10) / piece_kib) as usize];
+        let (pieces, _) = scatter(&lengths, 0, call_mib);
         [placed(&pieces, &source), placed(&pieces, &target)]
     });
+    let (expected, mut seen) = (value(1, BYTES), vec![0; BYTES as usize]);
     for ((piece_kib, call_mib), [writes, reads]) in shapes.into_iter().zip(&lists) {
         let (per_call, deadline) = (((call_mib << 10) / piece_kib) as usize, soon());
-        target.fill(0);
+        seen.fill(0);
+        target.region.copy_in(0, &seen).unwrap();
         let write = median(5, |_| {
             writes.chunks(per_call).for_each(|it| run(Batch::write(remote.id, it, deadline)))
         });
         let read = median(5, |_| {
             reads.chunks(per_call).for_each(|it| run(Batch::read(remote.id, it, deadline)))
         });
-        assert_same(&target.contents(), &value(1, BYTES));
+        target.region.copy_out(0, &mut seen).unwrap();
+        assert_same(&seen, &expected);
         println!("{piece_kib:>10} {call_mib:>10} {:>12.2} {:>12.2}", rate(write), rate(read));
     }
     let ([writes, reads], deadline) = (&lists[0], soon());
@@ -69,9 +93,12 @@ fn measure(setup: Setup) {
         let (from, to) = (rate(pinned.from_gpu), rate(pinned.to_gpu));
         println!("one pinned copy: {from:.2} GB/s from the GPU, {to:.2} to it");
     } else {
-        let (from, mut to) = (value(1, BYTES), value(2, BYTES));
-        let time = median(5, |_| machine::streaming_copy(&from, &mut to));
+        let time = median(5, |_| machine::streaming_copy(&expected, &mut seen));
         println!("a non-temporal copy on all cores: {:.2} GB/s", rate(time));
+        if setup.transport == Tcp {
+            let time = raw_tcp(&expected, &mut seen);
+            println!("raw loopback TCP, a stream for each core up to 8: {:.2} GB/s", rate(time));
+        }
     }
 }
 
