@@ -1,4 +1,4 @@
-//! The actor that keeps a client's epoch and holds alive at the leader.
+//! The actor that keeps a client's epoch and holds alive at the leader, and reports its traffic.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use kvmesh_protocol::link::{Link, LinkError};
 use kvmesh_protocol::{Refusal, Request};
 
 use crate::holds::Holds;
+use crate::metrics::Counters;
 use crate::writer::Writer;
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -16,13 +17,17 @@ pub(crate) struct Keeper {
     pub link: Link,
     pub writer: Arc<Writer>,
     pub holds: Arc<Holds>,
+    pub counters: Arc<Counters>,
 }
 
 impl Keeper {
     fn beat(&mut self, _: &mut Context<Self>) {
         self.holds.forget_lapsed();
-        let Some(epoch) = self.writer.current() else { return };
         let deadline = Instant::now() + 2 * HEARTBEAT;
+        if let Some(report) = self.counters.report() {
+            self.link.send(report, deadline, drop);
+        }
+        let Some(epoch) = self.writer.current() else { return };
         self.link.send(Request::KeepEpoch(epoch.keep()), deadline, move |answer| {
             if answer == Err(LinkError::Refused(Refusal::EpochEnded)) {
                 epoch.end();

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use kvmesh_protocol::{Request, Traffic};
 use kvmesh_transfer::Transport;
+use parking_lot::Mutex;
 
 use crate::copy::Direction;
 use crate::{ErrorKind, Result};
@@ -104,6 +106,8 @@ pub(crate) struct Counters {
     pub lookups: CallCounters,
     read: [AtomicU64; Transport::ALL.len()],
     written: [AtomicU64; Transport::ALL.len()],
+    /// How much of those the leader has been told.
+    reported: Mutex<BTreeMap<Transport, TransportBytes>>,
 }
 
 impl Counters {
@@ -112,17 +116,33 @@ impl Counters {
         totals[transport as usize].fetch_add(bytes, Relaxed);
     }
 
-    pub fn read(&self) -> Metrics {
+    fn transports(&self) -> impl Iterator<Item = (Transport, TransportBytes)> {
         let transports = Transport::ALL.iter().map(|&transport| {
             let [read, written] =
                 [&self.read, &self.written].map(|totals| totals[transport as usize].load(Relaxed));
             (transport, TransportBytes { read, written })
         });
+        transports.filter(|(_, bytes)| bytes.read + bytes.written > 0)
+    }
+
+    /// Tells the leader of the bytes moved since the last time, which no server sees for itself.
+    pub fn report(&self) -> Option<Request> {
+        let mut reported = self.reported.lock();
+        let news = self.transports().filter_map(|(transport, now)| {
+            let before = reported.insert(transport, now).unwrap_or_default();
+            let (read, written) = (now.read - before.read, now.written - before.written);
+            (now != before).then(|| Traffic { transport: transport.to_string(), read, written })
+        });
+        let news: Vec<_> = news.collect();
+        (!news.is_empty()).then_some(Request::Moved(news))
+    }
+
+    pub fn read(&self) -> Metrics {
         Metrics {
             puts: self.puts.read(),
             gets: self.gets.read(),
             lookups: self.lookups.read(),
-            transports: transports.filter(|(_, bytes)| bytes.read + bytes.written > 0).collect(),
+            transports: self.transports().collect(),
         }
     }
 }

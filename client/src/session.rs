@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use actix::Actor;
@@ -35,7 +35,7 @@ pub(crate) struct Session {
     pub host: String,
     pub writer: Arc<Writer>,
     pub holds: Arc<Holds>,
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
     pub system: SystemThread,
     pub async_turns: Arc<Semaphore>,
     /// A store in this process, with its address. It stops when the client closes.
@@ -52,11 +52,13 @@ impl Session {
         let engine = Engine::start(config)?;
         let incarnation = engine.incarnation();
         let (writer, holds) = (Arc::<Writer>::default(), Arc::new(Holds::new(incarnation)));
+        let counters = Arc::<Counters>::default();
         let start_actors = {
+            let counters = counters.clone();
             let (options, writer, holds) = (options.clone(), writer.clone(), holds.clone());
             move || {
                 let link = Link::start(&options.masters, options.trust, incarnation);
-                Keeper { link: link.clone(), writer, holds }.start();
+                Keeper { link: link.clone(), writer, holds, counters }.start();
                 link
             }
         };
@@ -71,7 +73,7 @@ impl Session {
             host: options.host.clone(),
             writer,
             holds,
-            counters: Counters::default(),
+            counters,
             system,
             async_turns: Arc::new(Semaphore::new(ASYNC_WORKERS)),
             embedded: Mutex::default(),
@@ -103,16 +105,13 @@ impl Session {
         if self.is_inherited() || self.closed.swap(true, Ordering::AcqRel) {
             return;
         }
-        // The link keeps order, so the answer also shows that earlier releases were delivered.
-        let farewell = match self.writer.current() {
-            Some(epoch) => Some(Request::EndEpoch(epoch.keep())),
-            None => self.holds.any_taken().then(|| Request::Release(Vec::new())),
-        };
-        if let Some(request) = farewell {
-            let (done, answered) = mpsc::channel::<()>();
-            self.link.send(request, Instant::now() + FAREWELL, |_| drop(done));
-            let _ = answered.recv_timeout(FAREWELL);
-        }
+        let farewells = [
+            self.writer.current().map(|epoch| Request::EndEpoch(epoch.keep())),
+            self.counters.report(),
+            // The link keeps order, so the answer shows that earlier releases were delivered.
+            self.holds.any_taken().then(|| Request::Release(Vec::new())),
+        ];
+        self.link.part_with(farewells.into_iter().flatten(), FAREWELL);
         self.system.stop();
         self.engine.close();
         let embedded = self.embedded.lock().take();

@@ -9,8 +9,7 @@ mod node;
 mod segments;
 
 use std::sync::Arc;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::Actor;
 use kvmesh_protocol::link::{Link, SystemThread};
@@ -147,9 +146,7 @@ impl Drop for Store {
         let stopped = Standing::Failed(StoreError::new("the store has stopped"));
         let standing = std::mem::replace(&mut *bulletin.standing.lock(), stopped);
         if let Standing::Member(member, _) = standing {
-            let (done, answered) = mpsc::channel::<()>();
-            link.send(Request::Leave(member), Instant::now() + LEAVE_WITHIN, |_| drop(done));
-            let _ = answered.recv_timeout(LEAVE_WITHIN);
+            link.part_with([Request::Leave(member)], LEAVE_WITHIN);
         }
         system.stop();
         engine.close();

@@ -28,6 +28,11 @@ fn values_of_every_size_cross_between_transports() {
         let (written, read) = (writing.metrics(), reading.metrics());
         assert_eq!((written.puts.succeeded, read.gets.succeeded), (7, 7));
         assert_eq!(written.transports[&writer].written, read.transports[&reader].read);
+        drop(writing);
+        cluster.wait_for_status("the leader to hear of them", |status| {
+            let reported = status.counters.get(&format!("written_bytes_{writer}"));
+            reported == Some(&written.transports[&writer].written)
+        });
     }
 }
 

@@ -5,8 +5,8 @@ mod actor;
 mod search;
 mod system;
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use actix::prelude::SendError;
 use actix::{Actor, Addr};
@@ -89,6 +89,15 @@ impl Link {
             Err(SendError::Full(call)) => (call.done)(Err(too_many_calls())),
             Err(SendError::Closed(call)) => (call.done)(Err(LinkError::Closed)),
         }
+    }
+
+    /// Sends a caller's last requests, and blocks until they are answered or `patience` is spent.
+    pub fn part_with(&self, requests: impl IntoIterator<Item = Request>, patience: Duration) {
+        let (open, all_answered) = mpsc::channel::<()>();
+        for (request, open) in requests.into_iter().zip(std::iter::repeat(open)) {
+            self.send(request, Instant::now() + patience, |_| drop(open));
+        }
+        let _ = all_answered.recv_timeout(patience);
     }
 
     /// Sends `request` at once, and resolves to its answer.
