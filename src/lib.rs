@@ -30,3 +30,7 @@ pub use kvmesh_store::{Store, StoreConfig, StoreError};
 pub use kvmesh_transfer as transfer;
 pub use kvmesh_transfer::{Cancel, Memory, Transport, Transports};
 pub use kvmesh_wire::{Address, Addresses, ClusterId, Size, Token, Trust};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct ManualExamples;
