@@ -40,9 +40,8 @@ pub(crate) fn run(
 ) -> Result<(), MasterError> {
     let (dir, identity, node) = recover(&mut config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = std::cell::Cell::new(Some(runtime.map_err(MasterError::internal)?));
-    let system = actix::System::with_tokio_rt(|| runtime.take().expect("it is asked for once"));
-    system.block_on(async {
+    let runtime = runtime.map_err(MasterError::internal)?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
         let listener = listener.try_into().map_err(MasterError::internal)?;
         let context = Context::new();
         let shared = Arc::new(Shared {
@@ -73,7 +72,10 @@ pub(crate) fn run(
         actix::spawn(tick(shared.server.clone()));
         actix::spawn(listener::accept(listener, shared));
         end.await.unwrap_or_else(|_| Err(MasterError::internal("it panicked")))
-    })
+    });
+    // A name lookup that hangs must not hold up the stop.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn recover(config: &mut MasterConfig) -> Result<(Option<DataDir>, Identity, Node), MasterError> {

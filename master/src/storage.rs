@@ -116,7 +116,7 @@ impl DataDir {
     }
 
     fn lock(path: &Path, config: &MasterConfig) -> Result<Self, MasterError> {
-        let failed = |cause| disk_error(path, cause);
+        let failed = |cause: io::Error| disk_error(path, cause);
         let open = |name| {
             let mut options = File::options();
             options.read(true).write(true).create(true).open(path.join(name)).map_err(failed)
@@ -327,7 +327,7 @@ impl DataDir {
     }
 
     fn failed(&self, cause: impl ToString) -> MasterError {
-        MasterError::Disk { dir: self.path.clone(), cause: cause.to_string() }
+        disk_error(&self.path, cause)
     }
 
     fn damaged(&self, cause: &str) -> MasterError {
@@ -343,7 +343,7 @@ fn sync_directory(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-fn disk_error(dir: &Path, cause: io::Error) -> MasterError {
+fn disk_error(dir: &Path, cause: impl ToString) -> MasterError {
     MasterError::Disk { dir: dir.into(), cause: cause.to_string() }
 }
 
@@ -353,15 +353,16 @@ fn damage(path: &Path, cause: impl std::fmt::Display) -> MasterError {
 
 fn engine_error(dir: &Path, error: raft_engine::Error) -> MasterError {
     match error {
-        raft_engine::Error::Io(cause) => disk_error(dir, cause),
+        raft_engine::Error::Io(_) => disk_error(dir, engine_cause(error)),
         other => damage(dir, format_args!("the log cannot be read ({other})")),
     }
 }
 
 fn engine_cause(error: raft_engine::Error) -> String {
     match error {
+        // Its word for ENOSPC.
+        _ if error.to_string().contains("nospace") => "no space is left for the log".into(),
         raft_engine::Error::Io(cause) => cause.to_string(),
-        raft_engine::Error::TryAgain(_) => "no space is left for the log".into(),
         other => other.to_string(),
     }
 }

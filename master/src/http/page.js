@@ -83,7 +83,8 @@ function drawChart({ title, format, top, series }) {
     for (const run of points.join(" ").split("|").filter((text) => text.trim())) {
       const line = plot.appendChild(document.createElementNS(SVG, "polyline"));
       line.setAttribute("class", `series-${place}`);
-      line.setAttribute("points", run.trim());
+      // The first point is repeated, so that a sample on its own shows as a dot.
+      line.setAttribute("points", `${run.trim().split(" ")[0]} ${run}`);
     }
   });
   const axis = element("small", "axis", element("span", "", `${count(span / 1000)} s ago`), element("span", "", "now"));
@@ -121,6 +122,7 @@ function drawCluster(cluster) {
     `${tier} ${bytes(used_bytes)} of ${bytes(capacity_bytes)}`);
   fill("#masters tbody", masters.map((it) =>
     element("tr", "", cell(it.id), cell(it.address), state(it.role), number(count(it.log_index)))));
+  stores.sort((one, other) => one.host.localeCompare(other.host, "en", { numeric: true }));
   fill("#stores tbody", stores.map((it) => element("tr", "",
     cell(it.host), cell(it.address), state(it.state), cell(...it.tiers.map(usage)),
     number(count(it.replicas)), number(bytes(it.quarantined_bytes)),

@@ -20,7 +20,7 @@ use super::{Shared, callers, peers};
 /// The most connections of clients and stores. Masters are let in beyond it.
 const MAX_CALLERS: usize = 16_384;
 /// The most connections that have yet to prove the token. The oldest gives way.
-const MAX_STRANGERS: usize = 2048;
+const MAX_STRANGERS: usize = MAX_CALLERS / 2;
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 /// The pause after a failed accept, which most likely found no free descriptor.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(1);

@@ -79,6 +79,29 @@ fn a_restart_restores_the_snapshot_and_the_log() {
     assert_intact(config);
 }
 
+#[test]
+fn old_log_files_are_deleted_and_the_rest_still_restores() {
+    let (dir, mut config) = filled();
+    config.snapshot_after_bytes = 20 << 20;
+    let master = Master::start(config.clone()).unwrap();
+    let mut caller = Caller::of(&master);
+    let Response::Epoch(epoch) = caller.call(Request::OpenEpoch) else { panic!("no epoch") };
+    let first_file = log_file(dir.path());
+    // Replacing the same long keys grows the log by 1 MB a round, and the catalog not at all.
+    for sequence in 1..=150 {
+        let id = WriteId { epoch, sequence, settled_below: sequence };
+        let Request::Reserve(mut put) = reserve(id, &Vec::from_iter(0..1000)) else { panic!() };
+        put.terms.replace = true;
+        put.objects.iter_mut().for_each(|object| object.key = object.key.repeat(16));
+        caller.call(Request::Reserve(put));
+        caller.call(Request::Commit(Commit { id, landings: vec![Landing::Landed; 1000] }));
+    }
+    eventually("the first file is gone", || (!first_file.exists()).then_some(()));
+    master.stop();
+    assert_eq!(Caller::of(&Master::start(config.clone()).unwrap()).status().objects, KEYS + 1000);
+    assert_intact(config);
+}
+
 /// The directory was written by the first release, and is never made again.
 #[test]
 fn a_directory_of_the_first_release_opens() {

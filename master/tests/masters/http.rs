@@ -34,6 +34,7 @@ fn used(size: u64) -> (Group, Caller) {
     assert!(matches!(joined, Response::Joined(_)), "{joined:?}");
     caller.put(0..30);
     caller.call(locate(0..40));
+    caller.call(Request::Moved(vec![Traffic { transport: "shm".into(), read: 5, written: 7 }]));
     (group, caller)
 }
 
@@ -46,6 +47,7 @@ fn metrics_count_what_happened_and_keep_names_as_text() {
         "kvmesh_cluster_puts_total 30\n",
         "kvmesh_cluster_hits_total 30\n",
         "kvmesh_cluster_misses_total{reason=\"unknown\"} 10\n",
+        "kvmesh_cluster_transport_bytes_total{transport=\"shm\",direction=\"written\"} 7\n",
         "kvmesh_cluster_stores{state=\"up\"} 1\n",
         "kvmesh_cluster_memory_bytes{state=\"stored\"} 1920\n",
         "kvmesh_cluster_namespace_objects{namespace=\"tests\"} 30\n",
