@@ -93,7 +93,9 @@ fn the_dashboard_and_the_manual_name_only_metrics_that_exist() {
     let up = Server::up("--memory 8MiB --http 127.0.0.1:0");
     let store = Server::start(&mut up.command(), "store --memory 4MiB --http 127.0.0.1:0");
     up.put("k", b"value").text();
-    let metrics = up.fetch("/metrics") + &store.fetch("/metrics");
+    let reported = |metrics: &String| metrics.contains("transport=\"shm\"");
+    let metrics = wait_for("the put's bytes", || Some(up.fetch("/metrics")).filter(reported));
+    let metrics = metrics + &store.fetch("/metrics");
     assert_mentions(&metrics, &["kvmesh_store_joined 1", "lent_bytes{tier=\"dram\"} 4194304"]);
 
     let dashboard: Value = serde_json::from_str(include_str!("../../config/grafana.json")).unwrap();
