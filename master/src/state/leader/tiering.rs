@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvmesh_protocol::{CopyPath, ReplicaId, StoreId, Tier};
+use kvmesh_protocol::{CopyPath, Pin, ReplicaId, StoreId, Tier};
 
 use super::room::Budget;
 use crate::eviction::Slot;
@@ -161,8 +161,8 @@ impl State {
         let Place::Disk(checksum) = source.place else { return None };
         let (bytes, media) = (footprint(size), &self.catalog.stores[&id].membership.segments);
         let segments = media.iter().map(|&medium| (medium, &self.catalog.segments[&medium]));
-        if segments.clone().all(|(_, segment)| segment.space.capacity() < bytes) {
-            // The store came back with less memory, so nobody could ever read it.
+        if object.pin != Pin::Hard && segments.clone().all(|(_, it)| it.space.capacity() < bytes) {
+            // The store came back with less memory, so readers would wait for it in vain.
             self.evict(slot, &mut Budget::background());
             return None;
         }

@@ -117,3 +117,14 @@ fn damage_on_disk_is_a_miss() {
     assert_eq!(cluster.stat("k0"), Err(Absence::Lost));
     cluster.check();
 }
+
+#[test]
+fn what_no_longer_fits_a_restarted_stores_memory_is_evicted_unless_hard_pinned() {
+    let (mut cluster, _) = filled(200);
+    cluster.edit(&["k1".into()], Edit::Pin(Pin::Hard));
+    cluster.add_disk_store(1, BLOCK / 2, 1024 * BLOCK);
+    cluster.locate(&keys("k", 0..2), Purpose::Get, None);
+    assert_eq!(cluster.stat("k0"), Err(Absence::Evicted));
+    assert_eq!(tiers(&mut cluster, "k1"), [Tier::Disk]);
+    cluster.check();
+}
