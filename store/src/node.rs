@@ -46,7 +46,7 @@ pub(crate) struct Node {
     /// Unlike memory, these are offered again in each membership.
     disks: Vec<Arc<Disk>>,
     membership: Option<Membership>,
-    /// Counts polls, so that the answer to any but the latest is ignored.
+    /// Counts polls, so that only the answer to the latest starts work.
     polls: u64,
 }
 
@@ -110,12 +110,15 @@ impl Node {
             working: membership.working.iter().copied().collect(),
             reports: membership.reports.clone(),
         };
+        let member = poll.member;
         self.polls += 1;
         let (number, answer) =
             (self.polls, self.link.call(Request::Poll(poll), Instant::now() + CALL_TIMEOUT));
         context.spawn(answer.into_actor(self).map(move |answer, node, context| {
             if node.polls == number {
                 node.polled(answer, context);
+            } else if let Ok(Response::Orders(orders)) = answer {
+                node.discard(member, orders);
             }
         }));
     }
@@ -168,11 +171,7 @@ impl Node {
                 Order::Fence(epoch) => {
                     self.carry_out(member, fence(self.engine.clone(), epoch), context);
                 }
-                Order::Discard(id, replicas) => {
-                    if let Some(disk) = self.disk(id) {
-                        disk.discard(replicas);
-                    }
-                }
+                Order::Discard(..) => self.discard(member, vec![order]),
                 Order::Copy(CopyOrder { replica, size, path }) => {
                     let (disk, memory, source) = match path {
                         CopyPath::Demote { from, to } => (to, from, None),
@@ -203,6 +202,21 @@ impl Node {
             };
             for batch in disk.start(&segments, jobs) {
                 self.carry_out(member, batch, context);
+            }
+        }
+    }
+
+    /// Carries out only the discards of an answer that came too late. Unlike other orders they are
+    /// sent once, and stay true for as long as the membership lasts.
+    fn discard(&self, member: Joined, orders: Vec<Order>) {
+        if self.membership.as_ref().is_none_or(|now| now.member != member) {
+            return;
+        }
+        for order in orders {
+            if let Order::Discard(id, replicas) = order
+                && let Some(disk) = self.disk(id)
+            {
+                disk.discard(replicas);
             }
         }
     }

@@ -60,11 +60,15 @@ fn served(client: &Client, keys: &[String]) -> usize {
 
 #[test]
 fn a_replay_through_little_memory_hits_what_the_disk_holds() {
-    let (mut cluster, trace) = (Cluster::start(1, &[]), Trace::generate(600));
-    add_store(&mut cluster);
+    let (mut cluster, trace) = (Cluster::start(1, &[]), Trace::generate(900));
+    // Small enough to fill, so that space on disk has to be reused.
+    let disk = format!("--disk={}=6MiB", directory(&cluster).display());
+    cluster.add_store(&["--memory=1MiB", &disk]);
     let report = trace.replay(&cluster, &[]);
-    // Memory alone gives 0.6 of the ceiling. A disk that falls behind loses blocks, never puts.
-    assert!(hit_rate(&report) > 0.8 * trace.ceiling, "{report} against {}", trace.ceiling);
+    // A disk that falls behind loses blocks, so on a busy machine only most of the gain is sure.
+    let simulated = trace.simulate(&["--capacity-blocks=256,1536"]);
+    let midway = (hit_rate(&simulated[0]) + hit_rate(&simulated[1])) / 2.0;
+    assert!(hit_rate(&report) > midway, "{report} against {simulated}");
     assert_eq!(report["failed_gets"], 0);
 }
 

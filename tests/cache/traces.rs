@@ -14,7 +14,7 @@ pub struct Trace {
     file: NamedTempFile,
     blocks: usize,
     /// The hit rate of an unlimited pool.
-    pub ceiling: f64,
+    ceiling: f64,
 }
 
 impl Trace {
@@ -42,7 +42,7 @@ impl Trace {
         report
     }
 
-    fn simulate(&self, flags: &[&str]) -> Value {
+    pub fn simulate(&self, flags: &[&str]) -> Value {
         json_of(kvmesh().arg("simulate").arg(self.file.path()).args(flags))["results"].take()
     }
 }
