@@ -11,12 +11,14 @@ into a network namespace that has only loopback.
 
 import argparse
 import contextlib
+import fcntl
 import json
 import multiprocessing
 import os
 import signal
 import socket
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -33,6 +35,7 @@ from report import Line, chart, tables
 KVMESH = [sys.executable, "-m", "kvmesh"]
 START_SECONDS = 60
 SMALLEST_WORKING_SET_MIB = 32
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 Round = Callable[[str], dict[str, float]]
 
@@ -170,7 +173,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--mooncake-python", default=sys.executable, help="if it lives elsewhere")
     parser.add_argument("--without-mooncake", action="store_true", help="measure kvmesh alone")
     parser.add_argument("--out", type=Path, help="write OUT.json and OUT.svg")
-    parser.add_argument("--isolated", action="store_true", help="only loopback exists already")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     cases, paths = (GPU_CASES, [*PATHS]) if options.gpu else (HOST_CASES, ["shm", "tcp"])
     options.cases, options.paths = options.cases or [*cases], options.paths or paths
@@ -183,13 +186,20 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def isolate(inside: bool) -> None:
+    """Start again in a new network namespace or, once inside, bring its loopback up."""
+    if not inside:
+        again = [sys.executable, *sys.argv, "--isolated"]
+        os.execvp("unshare", ["unshare", "--net", "--map-root-user", *again])
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
 def main() -> None:
     """Measure, print the tables and write the files."""
     options = parse_options()
-    if not options.without_mooncake and not options.isolated:
-        again = [sys.executable, *sys.argv, "--isolated"]
-        inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", *again]
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", *inside])
+    if not options.without_mooncake:
+        isolate(options.isolated)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     for name in [name for name in os.environ if name.startswith(("KVMESH_", "MC_"))]:
         del os.environ[name]

@@ -69,3 +69,18 @@ def test_vllms_own_mooncake_connector_hits_through_the_drop_in(tmp_path):
         [first], [second] = (run_engine(transfer, environment=environment)[0] for _ in range(2))
     assert [first["cached"], second["cached"]] == [0, 1024]
     assert first["tokens"] == second["tokens"]
+
+
+def test_a_model_with_full_and_sliding_layers_hits_and_survives_a_dead_store():
+    layers = ["full_attention", "sliding_attention"] * 15
+    hybrid = {"hf_overrides": {"layer_types": layers, "sliding_window": 256}}
+    with Processes("256MiB") as cluster:
+        [first], _ = run_engine(native(cluster.address), hybrid)
+        with kvmesh.Client(cluster.address) as client:
+            # Eight blocks of 128 tokens, in each of two block tables.
+            assert client.status()["objects"] == 16
+        (second, after_fault), _ = run_engine(
+            native(cluster.address), hybrid, doomed_store=cluster.store.pid
+        )
+    assert [first["cached"], second["cached"]] == [0, 1024]
+    assert first["tokens"] == second["tokens"] == after_fault["tokens"]
