@@ -4,6 +4,7 @@ Every round moves new bytes under new keys into a zeroed target, and checks all 
 outside the timed part. One thread has one call in flight.
 """
 
+import contextlib
 import importlib
 import mmap
 import statistics
@@ -207,9 +208,10 @@ def main() -> None:
     """Obey the commands that arrive on the descriptor in the first argument."""
     commands = Connection(int(sys.argv[1]))
     worker = Worker(*commands.recv())
-    while True:
-        method, *arguments = commands.recv()
-        commands.send(getattr(worker, method)(*arguments))
+    with contextlib.suppress(EOFError):
+        while True:
+            method, *arguments = commands.recv()
+            commands.send(getattr(worker, method)(*arguments))
 
 
 if __name__ == "__main__":

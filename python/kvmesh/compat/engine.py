@@ -47,9 +47,9 @@ def _registration_failure(error: KvmeshError, *_: object, **__: object) -> int:
 
 
 def _directed(method: Callable[..., int], opcode: TransferOpcode) -> Callable[..., int]:
-    """The form of a transfer method that goes one way. A fifth argument is `transport_hint`."""
+    """The form of a transfer method that goes one way. Arguments after the fourth are hints."""
 
-    def directed(self: object, *arguments: Any, **named: Any) -> int:
+    def directed(self: object, *arguments: Any, nic_hint: str = "", **named: Any) -> int:
         return method(self, *arguments[:4], opcode=opcode, **named)
 
     return directed
@@ -230,9 +230,12 @@ class TransferEngine:
     transfer_sync_write = _directed(transfer_sync, Write)
     batch_transfer_sync_read = _directed(batch_transfer_sync, Read)
     batch_transfer_sync_write = _directed(batch_transfer_sync, Write)
-    batch_transfer_sync_write_arrays = batch_transfer_sync_write
     batch_transfer_async_read = _directed(batch_transfer_async, Read)
     batch_transfer_async_write = _directed(batch_transfer_async, Write)
+    batch_transfer_sync_read_arrays = batch_transfer_sync_read
+    batch_transfer_sync_write_arrays = batch_transfer_sync_write
+    batch_transfer_async_read_arrays = batch_transfer_async_read
+    batch_transfer_async_write_arrays = batch_transfer_async_write
 
     def transfer_check_status(self, batch_id: int) -> int:
         """Return 0 while a batch runs. Then return 1, -1 for a failure or -2 for a timeout, and
