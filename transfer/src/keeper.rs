@@ -29,8 +29,7 @@ pub(crate) struct Ticket {
 /// What an [`Access`] is for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Claim {
-    /// `None` for the engine's own use of a region.
-    pub caller: Option<Incarnation>,
+    pub caller: Incarnation,
     /// `None` for an access that outlives regions, whose driver then acts on `retire`.
     pub region: Option<RegionId>,
     pub ticket: Ticket,
@@ -49,6 +48,8 @@ struct Holder {
     /// Keeps memory that the engine owns from being reused under the access.
     _entry: Option<Arc<Entry>>,
     cutting: bool,
+    /// It was still in use when its region was retired.
+    outlived_region: bool,
 }
 
 #[derive(Default)]
@@ -59,6 +60,8 @@ struct State {
     fenced: HashSet<Epoch>,
     pardons: HashMap<Incarnation, u64>,
     holders: HashMap<u64, Holder>,
+    /// Ended holders that may be the last owners of retired memory, which is slow to free.
+    spent: Vec<Holder>,
     admitted: u64,
     closed: bool,
 }
@@ -71,7 +74,7 @@ impl State {
         if claim.ticket.epoch.is_some_and(|epoch| self.fenced.contains(&epoch)) {
             return Err(Refusal::Fenced);
         }
-        match claim.caller.and_then(|caller| self.pardons.get(&caller)) {
+        match self.pardons.get(&claim.caller) {
             Some(&pardon) if pardon != claim.ticket.pardon => Err(Refusal::Revoked { pardon }),
             _ => claim.region.map(|id| self.entry(id)).transpose(),
         }
@@ -128,7 +131,10 @@ impl Keeper {
         let _entry = state.judge(&claim)?;
         state.admitted += 1;
         let number = state.admitted;
-        state.holders.insert(number, Holder { claim, access, _entry, cutting: false });
+        state.holders.insert(
+            number,
+            Holder { claim, access, _entry, cutting: false, outlived_region: false },
+        );
         Ok(Admission { keeper: self.clone(), number: Some(number) })
     }
 
@@ -147,7 +153,7 @@ impl Keeper {
     pub fn cut_revoked(&self, caller: Incarnation) -> bool {
         let pardon = self.0.lock().pardons.get(&caller).copied();
         self.cut(|Holder { claim, .. }| {
-            claim.caller == Some(caller) && Some(claim.ticket.pardon) != pardon
+            claim.caller == caller && Some(claim.ticket.pardon) != pardon
         })
     }
 
@@ -158,7 +164,11 @@ impl Keeper {
             state.bounds.remove(&region.address);
         }
         drop(state);
-        self.cut(|holder| holder.claim.region == Some(region.id))
+        let uses = |holder: &Holder| holder.claim.region == Some(region.id);
+        let ended = self.cut(uses);
+        let mut state = self.0.lock();
+        state.holders.values_mut().filter(|it| uses(it)).for_each(|it| it.outlived_region = true);
+        ended
     }
 
     /// Refuses everything from now on, and starts to cut what is there.
@@ -170,6 +180,7 @@ impl Keeper {
     /// Finishes the cuts that nobody is polling.
     pub fn sweep(&self) {
         self.cut(|holder| holder.cutting);
+        let _spent = std::mem::take(&mut self.0.lock().spent);
     }
 
     fn cut(&self, chosen: impl Fn(&Holder) -> bool) -> bool {
@@ -183,8 +194,11 @@ impl Keeper {
                 ended
             }
         });
-        // They may own memory, which is slow to free, so they outlive the lock.
-        let _ended: Vec<_> = ended.collect();
+        let ended: Vec<_> = ended.map(|(_, holder)| holder).collect();
+        // A fence must not be the call that frees a segment, so the next sweep does that.
+        let (spent, _light): (Vec<_>, Vec<_>) =
+            ended.into_iter().partition(|holder| holder.outlived_region);
+        state.spent.extend(spent);
         drop(state);
         all_ended
     }

@@ -157,6 +157,12 @@ impl SharedMemory {
     }
 }
 
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
 impl Drop for SharedMemory {
     /// Frees the pages even if a paused peer still maps them.
     fn drop(&mut self) {

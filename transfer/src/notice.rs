@@ -53,7 +53,7 @@ impl Notices {
         check_size(&body)?;
         // Checked under the queue's lock, so that none slips in behind `Self::settle`.
         let mut waiting = self.waiting.lock();
-        keeper.check(&Claim { caller: Some(from), region: None, ticket })?;
+        keeper.check(&Claim { caller: from, region: None, ticket })?;
         if waiting.len() >= MAX_WAITING_NOTICES {
             let text = format!("{MAX_WAITING_NOTICES} notices wait there; it must take them first");
             return Err(Refusal::Exhausted(text));

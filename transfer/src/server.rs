@@ -114,8 +114,12 @@ impl Server {
         };
         let (server, shared) = (self.clone(), core.clone());
         let spawned = core.threads.spawn("serve", move || {
-            if let Err(error) = serve(&shared, &mut stream) {
-                tracing::debug!(%error, "a connection ended");
+            match serve(&shared, &mut stream) {
+                // The caller sees only a closed connection, so the cause has to show here.
+                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Exhausted) => {
+                    tracing::warn!(%error, "could not serve a peer");
+                }
+                outcome => tracing::debug!(?outcome, "a connection ended"),
             }
             // A fence or a forked child may hold the socket, so dropping it is not enough.
             let _ = stream.socket.shutdown(how);
@@ -181,7 +185,7 @@ impl Session<'_> {
 
     fn answer(&mut self, request: Request) -> Result<Answer, Refusal> {
         let (keeper, from) = (&self.core.keeper, self.caller.incarnation);
-        let claim = |region, ticket| Claim { caller: Some(from), region, ticket };
+        let claim = |region, ticket| Claim { caller: from, region, ticket };
         let unavailable = || Refusal::Declined("the peer does not offer it on this link".into());
         match request {
             Request::Describe(region) => Ok(Answer::of(&keeper.entry(region)?.info)),

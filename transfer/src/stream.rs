@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -214,6 +214,29 @@ impl Stream {
         let (socket, ranges) = (self.socket.as_raw_fd(), rest.into_iter().chain(ranges));
         // SAFETY: the caller's promise.
         vectored(ranges, wait, |header| unsafe { libc::recvmsg(socket, header, 0) })
+    }
+
+    /// Sends `(offset, length)` extents of a file by reference, on one of the engine's own threads.
+    /// What arrives is what they hold when they leave.
+    pub fn lend(&mut self, file: BorrowedFd, extents: &[(u64, u64)]) -> Result<()> {
+        // SAFETY: the set is initialised before use. `sendfile` has no flag against SIGPIPE, and a
+        // signal that stays blocked ends with its thread.
+        unsafe {
+            let mut signals = MaybeUninit::uninit();
+            libc::sigemptyset(signals.as_mut_ptr());
+            libc::sigaddset(signals.as_mut_ptr(), libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
+        }
+        for &(mut offset, length) in extents {
+            let end = offset + length;
+            while offset < end {
+                let left = (end - offset) as usize;
+                persist(&Patience::default(), || {
+                    Ok(rustix::fs::sendfile(&self.socket, file, Some(&mut offset), left)?)
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Receives and discards `bytes`.

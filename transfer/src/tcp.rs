@@ -7,8 +7,13 @@
 //!
 //! A write's verdict follows its last byte into the region. Each end does its I/O straight to and
 //! from host memory, on the thread that asked or on the stream's own.
+//!
+//! For a large read the listener lends the socket the region's pages, which saves it a copy. They
+//! are then read after it has stopped watching, so the caller ends by asking whether it would still
+//! be admitted. A writer never lends: its memory must be free once its call has returned.
 
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,9 +26,9 @@ use socket2::Socket;
 use crate::batch::Direction;
 use crate::keeper::{Access, Claim, Ticket};
 use crate::link::Link;
-use crate::message::Refusal;
+use crate::message::{Refusal, Request};
 use crate::patience::Patience;
-use crate::region::Place;
+use crate::region::{Backing, Place, Sharing};
 use crate::seam::{Caller, Driver, Job, Path};
 use crate::span::{Span, joined};
 use crate::stream::Stream;
@@ -40,6 +45,11 @@ const MIN_LANE_BYTES: u64 = 512 << 10;
 const MAX_REQUEST_BYTES: u64 = 256 << 20;
 const MAX_REQUEST_PIECES: usize = 1 << 16;
 
+/// Lending pays for its closing round trip from this size of job, and for a system call each from
+/// this size of extent.
+const MIN_LENT_JOB_BYTES: u64 = 1 << 20;
+const MIN_LENT_EXTENT_BYTES: u64 = 32 << 10;
+
 /// Each idle stream costs the peer a thread.
 const MAX_IDLE_STREAMS: usize = 64;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
@@ -49,6 +59,8 @@ struct Header {
     direction: Direction,
     region: RegionId,
     ticket: Ticket,
+    /// Whether the caller will confirm this read.
+    may_lend: bool,
     /// Offsets and lengths in the region.
     extents: SmallVec<[(u64, u64); 2]>,
 }
@@ -121,7 +133,11 @@ impl Path for Pool {
         outcome.map_err(|error| match error.kind() {
             ErrorKind::Unreachable => link.explain(error, job.region.id, job.ticket, job.patience),
             _ => error,
-        })
+        })?;
+        if may_lend(job) {
+            link.request::<()>(&Request::Check(Some(job.region.id), job.ticket), job.patience)?;
+        }
+        Ok(())
     }
 
     fn tend(&self, _link: &Link) {
@@ -129,12 +145,23 @@ impl Path for Pool {
     }
 }
 
+fn may_lend(job: &Job) -> bool {
+    job.direction == Direction::Read
+        && job.region.sharing == Sharing::Memfd
+        && job.bytes >= MIN_LENT_JOB_BYTES
+}
+
 /// # Safety
 /// As for [`Path::carry`].
 unsafe fn exchange(stream: &mut Stream, job: &Job, span: Span) -> Result<Verdict> {
     let extents = joined(span.iter().map(|piece| (piece.remote, piece.length))).collect();
-    let header =
-        Header { direction: job.direction, region: job.region.id, ticket: job.ticket, extents };
+    let header = Header {
+        direction: job.direction,
+        region: job.region.id,
+        ticket: job.ticket,
+        may_lend: may_lend(job),
+        extents,
+    };
     if job.direction == Direction::Write {
         // SAFETY: the caller's promise.
         unsafe { send(stream, &header, span, job.place, job.patience)? };
@@ -206,26 +233,31 @@ impl Access for Serving {
 pub(crate) fn serve(stream: &mut Stream, caller: &Caller) -> Result<()> {
     let (access, patience) = (Arc::new(Serving(stream.socket.clone())), Patience::default());
     loop {
-        let Header { direction, region, ticket, extents } = stream.receive(&patience)?;
+        let Header { direction, region, ticket, may_lend, extents } = stream.receive(&patience)?;
         let bytes = extents.iter().fold(0, |sum, (_, length)| length.saturating_add(sum));
         if bytes > MAX_REQUEST_BYTES {
             return Err(Error::invalid("a request is over the limit"));
         }
-        let claim = Claim { caller: Some(caller.incarnation), region: Some(region), ticket };
+        let claim = Claim { caller: caller.incarnation, region: Some(region), ticket };
         let admitted = caller.keeper.admit(claim, access.clone()).and_then(|admission| {
-            let info = caller.keeper.entry(region)?.info;
-            Ok((admission, info.place, info.pieces(&extents, bytes)?.0))
+            let entry = caller.keeper.entry(region)?;
+            Ok((admission, entry.info.pieces(&extents, bytes)?.0, entry))
         });
         match (admitted, direction) {
-            (Ok((_admission, place, pieces)), Direction::Read) => {
+            (Ok((_admission, pieces, entry)), Direction::Read) => {
+                let (span, place) = (Span::new(&pieces, bytes), entry.info.place);
+                let worthwhile = may_lend && bytes >= extents.len() as u64 * MIN_LENT_EXTENT_BYTES;
+                if let (true, Backing::Host(memory)) = (worthwhile, &entry.backing) {
+                    stream.send(&Verdict::Ok(()), &patience)?;
+                    stream.lend(memory.as_fd(), &extents)?;
+                    continue;
+                }
                 // SAFETY: the pieces lie in the region, which stays while it is admitted.
-                unsafe {
-                    send(stream, &Verdict::Ok(()), Span::new(&pieces, bytes), place, &patience)?
-                };
+                unsafe { send(stream, &Verdict::Ok(()), span, place, &patience)? };
             }
-            (Ok((admission, place, pieces)), Direction::Write) => {
+            (Ok((admission, pieces, entry)), Direction::Write) => {
                 // SAFETY: as above.
-                unsafe { receive(stream, Span::new(&pieces, bytes), place, &patience)? };
+                unsafe { receive(stream, Span::new(&pieces, bytes), entry.info.place, &patience)? };
                 drop(admission);
                 stream.send(&Verdict::Ok(()), &patience)?;
             }

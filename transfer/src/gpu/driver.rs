@@ -48,7 +48,10 @@ pub(super) fn check(function: &str, status: CUresult) -> Result<()> {
         CUresult::CUDA_SUCCESS => return Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => (ErrorKind::Exhausted, "ask for less, or free some"),
         CUresult::CUDA_ERROR_NOT_SUPPORTED => (ErrorKind::Device, "it needs a newer driver or GPU"),
-        _ => (ErrorKind::Device, "check the GPU with `nvidia-smi` and `kvmesh doctor`"),
+        CUresult::CUDA_ERROR_NOT_PERMITTED => {
+            (ErrorKind::Device, "check this user's access to /dev/nvidia*")
+        }
+        _ => (ErrorKind::Device, "check the GPU and its driver with `nvidia-smi`"),
     };
     let mut text = std::ptr::null();
     // SAFETY: the driver stores a pointer to a static string, or fails.

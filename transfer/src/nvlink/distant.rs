@@ -181,11 +181,8 @@ impl Puller {
         handles: &dyn Handles,
         pull: Pull,
     ) -> Result<Answer, Refusal> {
-        let claim = Claim {
-            caller: Some(caller.incarnation),
-            region: Some(pull.region),
-            ticket: pull.ticket,
-        };
+        let claim =
+            Claim { caller: caller.incarnation, region: Some(pull.region), ticket: pull.ticket };
         let _admission = caller.keeper.admit(claim, Arc::new(Pulling))?;
         let region = caller.keeper.entry(pull.region)?.info;
         let device = device_of(region.place)?;

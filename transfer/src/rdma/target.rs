@@ -71,7 +71,7 @@ impl Target {
         ticket: Ticket,
         peer: &Endpoint,
     ) -> Result<(Served, Accepted), Refusal> {
-        let claim = Claim { caller: Some(self.caller.incarnation), region: None, ticket };
+        let claim = Claim { caller: self.caller.incarnation, region: None, ticket };
         self.caller.keeper.check(&claim)?;
         if self.connections.len() >= MAX_CONNECTIONS {
             return Err(Refusal::Declined(format!(

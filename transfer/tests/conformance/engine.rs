@@ -12,6 +12,7 @@ use kvmesh_transfer::{
 use kvmesh_wire::handshake::{Greeter, Role};
 
 use crate::actor::{Order, Writes};
+use crate::bytes::{round_trip, scatter};
 use crate::memory::{Kind, assert_same, value};
 use crate::rig::{self, Far, Rig, Setup, TOKEN, eventually, soon, whole};
 
@@ -62,6 +63,22 @@ fn a_write_to_a_paused_receiver_stays_pending() {
     batch.stall = Some(Duration::from_millis(50));
     let error = rig.peer.transfer_region(&source, &batch).unwrap_err();
     assert_eq!((error.kind(), error.may_still_land()), (ErrorKind::TimedOut, true), "{error}");
+}
+
+#[test]
+fn large_tcp_reads_of_shared_memory_arrive_or_say_that_it_went() {
+    let mut rig = Rig::new(Setup { remote: Kind::Allocated, ..TCP });
+    round_trip(&mut rig, scatter(&[3 << 20, 100_001, 40_000, 7], 99, 1));
+    let ((local, remote), pieces) = (rig.pair(4 << 20), whole(4 << 20));
+    let Rig { far, peer, .. } = &mut rig;
+    std::thread::scope(|scope| {
+        scope.spawn(|| far.ask::<()>(Order::Unregister(remote.id)));
+        let read = || peer.transfer_region(&local.region, &Batch::read(remote.id, &pieces, soon()));
+        while read().is_ok() {
+            assert_same(&local.contents(), &value(2, 4 << 20));
+        }
+        assert_eq!(read().unwrap_err().kind(), ErrorKind::Stale);
+    });
 }
 
 #[test]
