@@ -1,8 +1,11 @@
 //! Copies that bypass the cache. They spare the read of each destination line that an ordinary
 //! store costs, and leave the host program's working set in place.
 
+use std::sync::LazyLock;
+
 use crate::Piece;
 use crate::batch::Direction;
+use crate::span::Span;
 
 /// One contiguous copy between addresses. The GPU kernel reads this layout.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +25,27 @@ impl Run {
             Direction::Write => Self { from: local, to: remote, length },
         }
     }
+}
+
+/// The runs between the local side of `span` and the same bytes packed together at `packed`.
+pub(crate) fn packing(span: Span, packed: u64, direction: Direction) -> impl Iterator<Item = Run> {
+    span.iter().scan(0, move |offset, piece| {
+        let remote = std::mem::replace(offset, *offset + piece.length);
+        Some(Run::of(Piece { remote, ..piece }, packed, direction))
+    })
+}
+
+/// Whether the kernel is slow to copy between these places in their pages. On AMD processors its
+/// `rep movsb` runs at a third of its speed if the destination is just ahead of the source, as a
+/// buffer from `malloc` is of a page.
+pub(crate) fn is_slow_in_kernel(from: u64, to: u64) -> bool {
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    (1..64).contains(&(to.wrapping_sub(from) % 4096)) && *IS_AMD
 }
 
 /// Copies with ordinary stores.
@@ -64,7 +88,7 @@ mod avx2 {
 
     /// How far loads are requested ahead. The hardware's own prefetch stops at each page, and
     /// cannot know where the next run begins.
-    const AHEAD: u64 = 1024;
+    const AHEAD: u64 = 2048;
 
     #[target_feature(enable = "avx2")]
     pub unsafe fn streaming(runs: impl Iterator<Item = Run>) {
@@ -76,7 +100,12 @@ mod avx2 {
                 unsafe { cached(once(run)) };
                 continue;
             }
-            let next = runs.peek().map_or(from, |next| next.from);
+            let next = *runs.peek().unwrap_or(&run);
+            // Scattered pages miss the TLB, and these start the next run's walks early.
+            for start in [next.from, next.to] {
+                _mm_prefetch::<_MM_HINT_T0>(start as *const i8);
+                _mm_prefetch::<_MM_HINT_T0>((start + next.length - 1) as *const i8);
+            }
             let head = to.wrapping_neg() % LINE;
             let tail = length - (length - head) % LINE;
             // SAFETY: every access is inside the run, and the streaming stores are aligned.
@@ -84,7 +113,8 @@ mod avx2 {
             unsafe {
                 for at in (head..tail).step_by(LINE as usize) {
                     let ahead = at + AHEAD;
-                    let wanted = if ahead < length { from + ahead } else { next + ahead - length };
+                    let wanted =
+                        if ahead < length { from + ahead } else { next.from + ahead - length };
                     _mm_prefetch::<_MM_HINT_T0>(wanted as *const i8);
                     let (source, target) =
                         ((from + at) as *const __m256i, (to + at) as *mut __m256i);

@@ -20,7 +20,7 @@ use crate::keeper::Ticket;
 use crate::message::{Opening, Refusal, Request, Welcome};
 use crate::patience::Patience;
 use crate::seam::Path;
-use crate::stream::{Stream, Watch};
+use crate::stream::{Stream, Watch, open_process};
 use crate::{Error, ErrorKind, RegionInfo, Result, Transport};
 
 /// The most descriptions of a peer's regions that a link remembers.
@@ -76,7 +76,9 @@ impl Link {
         } else {
             stream.give_up_when_unacknowledged()?;
         }
-        stream.send(&Opening::Link, patience)?;
+        // The peer cannot look this process up from another PID namespace, and its fences need to.
+        let own = same_host.then(|| open_process(std::process::id() as i32)).flatten();
+        stream.send_with(&Opening::Link, own.as_slice(), patience)?;
         let welcome: Welcome = stream.receive(patience)?;
         let gate = stream.take_descriptors()?.pop().map(Gate::open).transpose()?;
 

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use kvmesh_wire::Incarnation;
-use parking_lot::{Condvar, Mutex};
 
 use crate::keeper::{Claim, Keeper, Ticket};
 use crate::message::Refusal;
+use crate::threads::Monitor;
 use crate::{Cancel, Error, Result};
 
 /// The most bytes in one notice.
@@ -38,8 +38,7 @@ pub(crate) fn check_size(body: &[u8]) -> Result<()> {
 
 #[derive(Default)]
 pub(crate) struct Notices {
-    waiting: Mutex<VecDeque<Notice>>,
-    changed: Condvar,
+    waiting: Monitor<VecDeque<Notice>>,
 }
 
 impl Notices {
@@ -59,20 +58,18 @@ impl Notices {
             return Err(Refusal::Exhausted(text));
         }
         waiting.push_back(Notice { from, body });
-        self.changed.notify_one();
+        self.waiting.wake();
         Ok(())
     }
 
     pub fn next(&self, deadline: Instant, closed: &Cancel) -> Option<Notice> {
-        let mut waiting = self.waiting.lock();
         let idle = |waiting: &mut VecDeque<_>| waiting.is_empty() && !closed.is_cancelled();
-        self.changed.wait_while_until(&mut waiting, idle, deadline);
-        waiting.pop_front()
+        self.waiting.wait_while(deadline, idle).pop_front()
     }
 
     /// Lets deliveries in progress finish, and makes waiters look at the engine again.
     pub fn settle(&self) {
         let _waiting = self.waiting.lock();
-        self.changed.notify_all();
+        self.waiting.wake();
     }
 }

@@ -74,13 +74,17 @@ impl<'a> Patience<'a> {
         Err(Error::new(ErrorKind::TimedOut, message))
     }
 
-    /// Takes a lock that is held across waits for a peer.
+    /// Takes a lock that is held across waits for a peer. It polls, for the reason given at
+    /// [`Monitor`](crate::threads::Monitor).
     pub fn lock<'m, T>(&self, mutex: &'m Mutex<T>) -> Result<MutexGuard<'m, T>> {
+        let mut pause = Duration::from_micros(10);
         loop {
-            match mutex.try_lock_for(TICK) {
-                Some(guard) => return Ok(guard),
-                None => self.idle()?,
+            if let Some(guard) = mutex.try_lock() {
+                return Ok(guard);
             }
+            self.idle()?;
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(TICK / 10);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Another engine, and the link that is kept to it.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +20,7 @@ use crate::region::Place;
 use crate::route::Plan;
 use crate::seam::Job;
 use crate::submit::Queue;
-use crate::{Batch, Region, RegionInfo, Result, Transport, gpu, notice};
+use crate::{Batch, Error, ErrorKind, Region, RegionInfo, Result, Transport, gpu, notice};
 
 /// The most links that an engine keeps open. Beyond it, those unused for longest are closed.
 const MAX_LINKS: usize = 2048;
@@ -40,6 +41,27 @@ pub(crate) struct State {
     /// What new calls show, and what the peer last said that it wants to see.
     pardon: AtomicU64,
     offered_pardon: AtomicU64,
+}
+
+/// What is fixed for all the steps of one call or submission.
+pub(crate) struct Terms {
+    ticket: Ticket,
+    /// Whom the first step reached.
+    incarnation: Cell<Option<Incarnation>>,
+}
+
+impl Terms {
+    /// Fails if the peer has restarted between steps, and so lacks the earlier ones' bytes.
+    pub fn ticket_for(&self, link: &Link) -> Result<Ticket> {
+        if self.incarnation.get().is_some_and(|first| first != link.incarnation) {
+            return Err(Error::new(
+                ErrorKind::Stale,
+                "it restarted in mid-submission; submit again",
+            ));
+        }
+        self.incarnation.set(Some(link.incarnation));
+        Ok(self.ticket)
+    }
 }
 
 impl Peer {
@@ -66,7 +88,7 @@ impl Peer {
         self.with_link(patience, |link| {
             let region = &link.region(region, patience)?;
             let place = gpu::device_in_use().map_or(Place::Host, Place::Gpu);
-            let (direction, ticket) = (Direction::Read, self.ticket());
+            let (direction, ticket) = (Direction::Read, self.terms().ticket);
             let job = Job { direction, region, pieces: &[], bytes: 0, place, ticket, patience };
             link.choose(&job, |path| path.warm(link, &job))
         })
@@ -83,7 +105,7 @@ impl Peer {
     pub unsafe fn transfer(&self, batch: &Batch) -> Result<Transport> {
         let patience = Patience::of(batch, &self.0.core.closed);
         // SAFETY: the caller's promise.
-        unsafe { self.run(batch, &Plan::new(batch)?, self.ticket(), &patience) }
+        unsafe { self.run(batch, &Plan::new(batch)?, &self.terms(), &patience) }
     }
 
     /// [`Self::transfer`] with each [`Piece::local`](crate::Piece::local) an offset in `local`.
@@ -95,9 +117,9 @@ impl Peer {
     }
 
     /// Sends a notice, and returns once it waits at the peer. It follows every transfer that has
-    /// already returned.
+    /// already returned, though it may reach a later incarnation unless one is expected.
     pub fn notify(&self, body: &[u8], deadline: Instant) -> Result<()> {
-        self.send_notice(body, self.ticket(), &self.patience(deadline))
+        self.send_notice(body, &self.terms(), &self.patience(deadline))
     }
 
     /// Answers an error of kind [`Revoked`](crate::ErrorKind::Revoked). The peer accepts the calls
@@ -114,13 +136,16 @@ impl Peer {
         reasons.into_iter().map(|(transport, reason)| (transport, reason.into_owned())).collect()
     }
 
-    pub(crate) fn ticket(&self) -> Ticket {
-        Ticket { epoch: None, pardon: self.0.pardon.load(Ordering::SeqCst) }
+    pub(crate) fn terms(&self) -> Terms {
+        let ticket = Ticket { epoch: None, pardon: self.0.pardon.load(Ordering::SeqCst) };
+        Terms { ticket, incarnation: Cell::new(None) }
     }
 
-    pub(crate) fn send_notice(&self, body: &[u8], ticket: Ticket, wait: &Patience) -> Result<()> {
+    pub(crate) fn send_notice(&self, body: &[u8], terms: &Terms, wait: &Patience) -> Result<()> {
         notice::check_size(body)?;
-        self.with_link(wait, |link| link.request(&Request::Notify(ticket, body.to_vec()), wait))
+        self.with_link(wait, |link| {
+            link.request(&Request::Notify(terms.ticket_for(link)?, body.to_vec()), wait)
+        })
     }
 
     /// Runs `call` on a live link, and names the peer in any error.

@@ -11,6 +11,7 @@ use crate::keeper::Ticket;
 use crate::link::Link;
 use crate::message::Request;
 use crate::patience::Patience;
+use crate::peer::Terms;
 use crate::region::Place;
 use crate::seam::{Job, Path};
 use crate::{Batch, Error, ErrorKind, Peer, Piece, RegionInfo, Result, Transport, gpu};
@@ -61,14 +62,14 @@ impl Peer {
         &self,
         batch: &Batch,
         plan: &Plan,
-        ticket: Ticket,
+        terms: &Terms,
         patience: &Patience,
     ) -> Result<Transport> {
         // Waiting here and not on the GPU keeps a long kernel from holding up the peer's fences.
         plan.parts.iter().flat_map(|part| &part.after).try_for_each(|it| it.wait(patience))?;
         let epoch = batch.epoch.filter(|_| batch.direction == Direction::Write);
-        let ticket = Ticket { epoch, ..ticket };
         self.with_link(patience, |link| {
+            let ticket = Ticket { epoch, ..terms.ticket_for(link)? };
             let call = Call { link, batch, plan, ticket, patience };
             // SAFETY: the caller's promise.
             unsafe {

@@ -62,9 +62,9 @@ fn listen(address: &SockAddr) -> io::Result<Socket> {
 
 impl Server {
     pub fn start(core: &Arc<Core>, tcp: Socket) -> Result<Arc<Self>> {
-        let mut listeners = vec![(tcp, false)];
+        let mut listeners = vec![tcp];
         if core.transports.any_mapped() {
-            listeners.push((listen(&host_socket_name(core.greeter.incarnation)?)?, true));
+            listeners.push(listen(&host_socket_name(core.greeter.incarnation)?)?);
         }
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
         let server = Arc::new(Self { stop, connections: Mutex::new(Some(HashMap::new())) });
@@ -80,13 +80,14 @@ impl Server {
         }
     }
 
-    fn accept(self: Arc<Self>, core: &Arc<Core>, listeners: &[(Socket, bool)]) {
-        let sockets = listeners.iter().map(|(socket, _)| PollFd::new(socket, PollFlags::IN));
+    fn accept(self: Arc<Self>, core: &Arc<Core>, listeners: &[Socket]) {
+        let sockets = listeners.iter().map(|socket| PollFd::new(socket, PollFlags::IN));
         let mut watched: Vec<_> = sockets.chain([PollFd::new(&self.stop, PollFlags::IN)]).collect();
         while !core.closed.is_cancelled() {
             let _ = rustix::event::poll(&mut watched, None);
-            for (listener, same_host) in listeners {
-                let accepted = listener.accept().and_then(|(it, _)| Stream::new(it, *same_host));
+            for listener in listeners {
+                let accepted =
+                    listener.accept().and_then(|(socket, peer)| Stream::new(socket, &peer));
                 let outcome = match accepted {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                     other => other.map_err(Error::from).and_then(|it| self.adopt(core, it)),
@@ -98,7 +99,7 @@ impl Server {
             }
         }
         // A forked child may hold these sockets too, and would keep the port taken.
-        listeners.iter().for_each(|(socket, _)| drop(socket.shutdown(Shutdown::Both)));
+        listeners.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 
     fn adopt(self: &Arc<Self>, core: &Arc<Core>, mut stream: Stream) -> Result<()> {
@@ -147,6 +148,7 @@ fn serve(core: &Core, stream: &mut Stream) -> Result<()> {
         Opening::Stream if core.transports.contains(Transport::Tcp) => tcp::serve(stream, &caller),
         Opening::Stream => Err(Error::invalid("tcp is not allowed here")),
         Opening::Link => {
+            let watch = watch.or(stream.take_descriptors()?.pop());
             let gatehouse = same_host.then(|| Gatehouse::new(watch)).transpose()?;
             Session { core, caller, gatehouse, services: HashMap::new() }.run(stream)
         }

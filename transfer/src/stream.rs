@@ -35,6 +35,8 @@ const MAX_CALL_VECTORS: usize = 1024;
 /// How long a host may leave packets unanswered before its connections count as broken.
 const SILENCE: Duration = Duration::from_secs(10);
 
+const MAX_UNSENT_LOOPBACK_BYTES: u32 = 256 << 10;
+
 const LENGTH_BYTES: usize = 4;
 
 /// The abstract Unix socket on which an engine meets the processes of its own host.
@@ -53,7 +55,14 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub fn new(socket: Socket, same_host: bool) -> io::Result<Self> {
+    pub fn new(socket: Socket, peer: &SockAddr) -> io::Result<Self> {
+        let same_host = peer.domain() == Domain::UNIX;
+        if peer.as_socket().is_some_and(|peer| peer.ip().to_canonical().is_loopback()) {
+            // Loopback has no congestion, so pacing such as BBR's only costs time, and bytes that
+            // queue for long leave the cache. It works without either setting.
+            let _ = socket.set_tcp_congestion(b"reno");
+            let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_LOOPBACK_BYTES);
+        }
         socket.set_read_timeout(Some(TICK))?;
         socket.set_write_timeout(Some(TICK))?;
         if !same_host {
@@ -94,8 +103,7 @@ impl Stream {
     }
 
     fn connect(target: &SockAddr, patience: &Patience) -> io::Result<Self> {
-        let same_host = target.domain() == Domain::UNIX;
-        let stream = Self::new(Socket::new(target.domain(), Type::STREAM, None)?, same_host)?;
+        let stream = Self::new(Socket::new(target.domain(), Type::STREAM, None)?, target)?;
         // The send timeout ends each wait, and asking again resumes it.
         while let Err(error) = stream.socket.connect(target) {
             match error.raw_os_error() {
@@ -374,6 +382,11 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
+    /// Watches the `process` that the other end sent, if it could not be looked up.
+    pub fn or(self, process: Option<OwnedFd>) -> Self {
+        Self { process: self.process.or(process), ..self }
+    }
+
     /// Whether it has closed the connection or died.
     pub fn has_hung_up(&self) -> bool {
         let socket = PollFd::new(&self.socket, PollFlags::RDHUP);
@@ -384,8 +397,8 @@ impl Watch {
     }
 
     /// Whether it can no longer be copying. A process counts as ended only after the kernel has
-    /// released its devices, and so its GPU work. Where it cannot be watched, the closing of its
-    /// socket stands in.
+    /// released its devices, and so its GPU work. On kernels without `pidfd`, the closing of
+    /// its socket stands in.
     pub fn has_ended(&self) -> bool {
         any_ready(&mut [match &self.process {
             Some(process) => PollFd::new(process, PollFlags::IN),
@@ -405,5 +418,9 @@ fn peer_process(socket: &Socket) -> Option<OwnedFd> {
     let (socket, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: `out` has the size given. On failure the id stays 0, which is no process.
     unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut size) };
-    rustix::process::pidfd_open(Pid::from_raw(peer.pid)?, PidfdFlags::empty()).ok()
+    open_process(peer.pid)
+}
+
+pub(crate) fn open_process(id: i32) -> Option<OwnedFd> {
+    rustix::process::pidfd_open(Pid::from_raw(id)?, PidfdFlags::empty()).ok()
 }

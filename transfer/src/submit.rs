@@ -6,12 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
-
-use crate::keeper::Ticket;
 use crate::patience::Patience;
+use crate::peer::Terms;
 use crate::route::Plan;
-use crate::threads::Origin;
+use crate::threads::{Monitor, Origin};
 use crate::{Batch, Cancel, Error, Peer, Piece, Region, Result, Transport, notice};
 
 /// The most submissions that wait for one peer. Further ones are refused.
@@ -74,18 +72,18 @@ impl Submission {
         Ok(self)
     }
 
-    fn run(self, peer: &Peer, ticket: Ticket, abandoned: &Cancel) -> Result<Transport> {
+    fn run(self, peer: &Peer, terms: &Terms, abandoned: &Cancel) -> Result<Transport> {
         let closed = &peer.0.core.closed;
         let mut slowest = None;
         for Step { batch, pieces, cancel, plan, .. } in &self.steps {
             let batch = Batch { pieces, cancel: cancel.as_ref(), ..*batch };
             let patience = Patience::of(&batch, closed).or(abandoned);
             // SAFETY: whoever added the step vouched for it.
-            let transport = unsafe { peer.run(&batch, plan, ticket, &patience)? };
+            let transport = unsafe { peer.run(&batch, plan, terms, &patience)? };
             slowest = Some(transport.slower(slowest.unwrap_or(transport)));
         }
         if let Some((body, deadline)) = &self.notice {
-            peer.send_notice(body, ticket, &Patience::until(*deadline, closed).or(abandoned))?;
+            peer.send_notice(body, terms, &Patience::until(*deadline, closed).or(abandoned))?;
         }
         slowest.ok_or_else(empty)
     }
@@ -103,8 +101,7 @@ impl fmt::Debug for Submission {
 
 #[derive(Debug)]
 struct Progress {
-    outcome: Mutex<Option<Result<Transport>>>,
-    finished: Condvar,
+    outcome: Monitor<Option<Result<Transport>>>,
     cancel: Cancel,
     origin: Origin,
 }
@@ -127,9 +124,7 @@ impl Pending {
         if let Err(error) = self.0.origin.check() {
             return Some(Err(error));
         }
-        let mut outcome = self.0.outcome.lock();
-        self.0.finished.wait_while_until(&mut outcome, |outcome| outcome.is_none(), limit);
-        outcome.clone()
+        self.0.outcome.wait_while(limit, |outcome| outcome.is_none()).clone()
     }
 
     /// Waits for it to finish, which its deadlines and those of the submissions before it bound.
@@ -149,27 +144,24 @@ impl Pending {
 
 #[derive(Default)]
 struct Backlog {
-    waiting: VecDeque<(Submission, Ticket, Pending)>,
+    waiting: VecDeque<(Submission, Terms, Pending)>,
     attended: bool,
 }
 
 /// One peer's submissions. Each peer has its own thread, so that a slow one delays no other.
 #[derive(Default)]
-pub(crate) struct Queue {
-    backlog: Mutex<Backlog>,
-    grown: Condvar,
-}
+pub(crate) struct Queue(Monitor<Backlog>);
 
 impl Peer {
     /// Starts `submission` and returns at once. Submissions to one peer run in order, and one that
     /// fails does not stop the next.
     pub fn submit(&self, submission: Submission) -> Result<Pending> {
-        let (core, queue) = (&self.0.core, &self.0.queue);
+        let (core, queue) = (&self.0.core, &self.0.queue.0);
         core.check_open()?;
         if submission.steps.is_empty() {
             return Err(empty());
         }
-        let mut backlog = queue.backlog.lock();
+        let mut backlog = queue.lock();
         if backlog.waiting.len() >= MAX_QUEUED_SUBMISSIONS {
             let cause = format!("{MAX_QUEUED_SUBMISSIONS} are queued for that peer; wait for some");
             return Err(Error::exhausted("submit", cause));
@@ -179,28 +171,26 @@ impl Peer {
             core.threads.spawn("submit", move || peer.attend())?;
             backlog.attended = true;
         }
-        let (outcome, finished, cancel) = Default::default();
-        let pending =
-            Pending(Arc::new(Progress { outcome, finished, cancel, origin: core.origin }));
-        backlog.waiting.push_back((submission, self.ticket(), pending.clone()));
-        queue.grown.notify_one();
+        let (outcome, cancel) = Default::default();
+        let pending = Pending(Arc::new(Progress { outcome, cancel, origin: core.origin }));
+        backlog.waiting.push_back((submission, self.terms(), pending.clone()));
+        queue.wake();
         Ok(pending)
     }
 
     fn attend(&self) {
-        let queue = &self.0.queue;
         loop {
-            let mut backlog = queue.backlog.lock();
-            queue.grown.wait_while_for(&mut backlog, |backlog| backlog.waiting.is_empty(), LINGER);
-            let Some((submission, ticket, Pending(progress))) = backlog.waiting.pop_front() else {
+            let idle = |backlog: &mut Backlog| backlog.waiting.is_empty();
+            let mut backlog = self.0.queue.0.wait_while(Instant::now() + LINGER, idle);
+            let Some((submission, terms, Pending(progress))) = backlog.waiting.pop_front() else {
                 backlog.attended = false;
                 return;
             };
             drop(backlog);
-            let run = AssertUnwindSafe(|| submission.run(self, ticket, &progress.cancel));
+            let run = AssertUnwindSafe(|| submission.run(self, &terms, &progress.cancel));
             *progress.outcome.lock() =
                 Some(catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked())));
-            progress.finished.notify_all();
+            progress.outcome.wake();
         }
     }
 }

@@ -33,7 +33,7 @@ use crate::seam::{Caller, Driver, Job, Path};
 use crate::span::{Span, joined};
 use crate::stream::Stream;
 use crate::threads::cores;
-use crate::{Error, ErrorKind, Result, gpu};
+use crate::{Error, ErrorKind, Piece, Result, copy, gpu};
 
 /// The most streams that one job is spread over.
 const MAX_LANES: usize = 8;
@@ -49,6 +49,9 @@ const MAX_REQUEST_PIECES: usize = 1 << 16;
 /// this size of extent.
 const MIN_LENT_JOB_BYTES: u64 = 1 << 20;
 const MIN_LENT_EXTENT_BYTES: u64 = 32 << 10;
+
+/// Small enough for any core's cache, and for the allocator to keep between requests.
+const RELAY_BYTES: u64 = 120 << 10;
 
 /// Each idle stream costs the peer a thread.
 const MAX_IDLE_STREAMS: usize = 64;
@@ -169,11 +172,37 @@ unsafe fn exchange(stream: &mut Stream, job: &Job, span: Span) -> Result<Verdict
     }
     stream.send(&header, job.patience)?;
     let verdict: Verdict = stream.receive(job.patience)?;
-    if verdict.is_ok() {
-        // SAFETY: the caller's promise.
-        unsafe { receive(stream, span, job.place, job.patience)? };
+    let awkward = |piece: Piece| copy::is_slow_in_kernel(piece.remote, piece.local);
+    let relayed =
+        header.may_lend && job.place == Place::Host && span.iter().next().is_some_and(awkward);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match verdict {
+            Ok(()) if relayed => relay(stream, span, job.patience)?,
+            Ok(()) => receive(stream, span, job.place, job.patience)?,
+            Err(_) => {}
+        }
     }
     Ok(verdict)
+}
+
+/// Receives by way of an aligned buffer that stays in the cache.
+///
+/// # Safety
+/// The span's local ranges are writable host memory.
+unsafe fn relay(stream: &mut Stream, span: Span, patience: &Patience) -> Result<()> {
+    const ALIGNMENT: u64 = 64;
+    let mut buffer = Vec::<u8>::with_capacity((RELAY_BYTES + ALIGNMENT) as usize);
+    let start = (buffer.as_mut_ptr() as u64).next_multiple_of(ALIGNMENT);
+    for part in span.split(RELAY_BYTES, usize::MAX) {
+        patience.check()?;
+        // SAFETY: the caller's promise, and the part fits the buffer, which is filled first.
+        unsafe {
+            stream.receive_ranges([(start, part.bytes)].into_iter(), patience)?;
+            copy::streaming(copy::packing(part, start, Direction::Read));
+        }
+    }
+    Ok(())
 }
 
 /// Sends `message` and then the local side of `span`, in one system call where they fit.

@@ -1,6 +1,6 @@
 //! The threads that an engine owns, and the process that they belong to.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -59,6 +59,34 @@ impl Threads {
             // A panic has been reported by its own thread.
             let _ = handle.join();
         }
+    }
+}
+
+/// A value that threads wait on. `parking_lot` lists its sleepers in one table for the process,
+/// where those that a fork leaves behind would corrupt the child, so long waits avoid it.
+#[derive(Debug, Default)]
+pub(crate) struct Monitor<T> {
+    value: std::sync::Mutex<T>,
+    changed: Condvar,
+}
+
+impl<T> Monitor<T> {
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.value.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn wait_while(
+        &self,
+        limit: Instant,
+        idle: impl FnMut(&mut T) -> bool,
+    ) -> MutexGuard<'_, T> {
+        let time = limit.saturating_duration_since(Instant::now());
+        let waited = self.changed.wait_timeout_while(self.lock(), time, idle);
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    pub fn wake(&self) {
+        self.changed.notify_all();
     }
 }
 

@@ -82,6 +82,31 @@ pub(super) fn is_initialised() -> bool {
     is_loaded() && unsafe { status!(cuDeviceGetCount(&mut 0)) } == CUresult::CUDA_SUCCESS
 }
 
+/// Holds forks off during `work`. A child would inherit the loader's lock and never its release.
+fn without_forks<T>(work: impl FnOnce() -> T) -> T {
+    static mut LOCK: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
+    static HOOKED: AtomicBool = AtomicBool::new(false);
+
+    extern "C" fn lock() {
+        // SAFETY: the mutex is initialised, and only the C library touches it.
+        unsafe { libc::pthread_mutex_lock(&raw mut LOCK) };
+    }
+
+    extern "C" fn unlock() {
+        // SAFETY: as above, and this thread, or the one that it was forked from, holds it.
+        unsafe { libc::pthread_mutex_unlock(&raw mut LOCK) };
+    }
+
+    if !HOOKED.swap(true, Ordering::AcqRel) {
+        // SAFETY: the handlers only take and release the mutex.
+        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    }
+    lock();
+    let result = work();
+    unlock();
+    result
+}
+
 /// Asked for every batch, so the libraries are searched only when there are new ones.
 fn is_loaded() -> bool {
     static LOADED: AtomicBool = AtomicBool::new(false);
@@ -108,7 +133,7 @@ fn is_loaded() -> bool {
     if !LOADED.load(Ordering::Acquire) {
         let mut loads = 0u64;
         // SAFETY: `visit` keeps to the callback's contract.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loads).cast()) };
+        without_forks(|| unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut loads).cast()) });
         if LOADS_SEARCHED.load(Ordering::Relaxed) != loads {
             LOADS_SEARCHED.store(loads, Ordering::Release);
         }

@@ -26,6 +26,6 @@ pub(crate) use locate::{describe, sort};
 #[cfg(feature = "rdma")]
 pub(crate) use nic::{dma_buf, flush_remote_writes, pci_address, scatter};
 pub(crate) use pins::Pins;
-pub(crate) use stage::{packing, stage_in, stage_out};
+pub(crate) use stage::{stage_in, stage_out};
 pub(crate) use stream::Marker;
 pub use stream::Stream;

@@ -2,18 +2,10 @@
 //! while the socket works on the other.
 
 use super::lane::{Lane, Reach, STAGING_BYTES};
+use crate::Result;
 use crate::batch::Direction;
-use crate::copy::Run;
+use crate::copy::packing;
 use crate::span::Span;
-use crate::{Piece, Result};
-
-/// The runs between the local side of `span` and the same bytes packed together at `packed`.
-pub(crate) fn packing(span: Span, packed: u64, direction: Direction) -> impl Iterator<Item = Run> {
-    span.iter().scan(0, move |offset, piece| {
-        let remote = std::mem::replace(offset, *offset + piece.length);
-        Some(Run::of(Piece { remote, ..piece }, packed, direction))
-    })
-}
 
 /// # Safety
 /// The span's local ranges are memory of the lane's device, and fit its staging memory.

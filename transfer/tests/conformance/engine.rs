@@ -70,6 +70,11 @@ fn large_tcp_reads_of_shared_memory_arrive_or_say_that_it_went() {
     let mut rig = Rig::new(Setup { remote: Kind::Allocated, ..TCP });
     round_trip(&mut rig, scatter(&[3 << 20, 100_001, 40_000, 7], 99, 1));
     let ((local, remote), pieces) = (rig.pair(4 << 20), whole(4 << 20));
+    // Some processors take another path for a buffer that is just ahead in its page.
+    let ahead = 16u64.wrapping_sub(local.region.address()) % 4096;
+    let shifted = Piece { local: ahead, remote: 0, length: 3 << 20 };
+    rig.read(&local, remote, &[shifted]).unwrap();
+    assert_same(&local.contents()[ahead as usize..][..3 << 20], &value(2, 3 << 20));
     let Rig { far, peer, .. } = &mut rig;
     std::thread::scope(|scope| {
         scope.spawn(|| far.ask::<()>(Order::Unregister(remote.id)));
@@ -79,6 +84,33 @@ fn large_tcp_reads_of_shared_memory_arrive_or_say_that_it_went() {
         }
         assert_eq!(read().unwrap_err().kind(), ErrorKind::Stale);
     });
+}
+
+#[test]
+fn a_notice_never_reaches_a_peer_that_restarted_after_the_bytes() {
+    let rig = Rig::new(TCP);
+    let (source, target) =
+        (Arc::new(rig.engine.allocate(100).unwrap()), rig.block(Kind::Heap, 100, 0));
+    let (sender, address) = (rig::start("tcp", None, &TOKEN), rig.engine.address().unwrap());
+    let peer = sender.peer(&address, None);
+    // The second batch asks whether it is cancelled just before it starts.
+    let (old, new) = (rig.engine.clone(), std::sync::OnceLock::new());
+    let restart = kvmesh_transfer::Cancel::asking(move || {
+        new.get_or_init(|| {
+            old.close();
+            rig::start("tcp", Some(address.clone()), &TOKEN)
+        });
+        false
+    });
+    let (pieces, mut second) = (whole(100), Batch::write_at(&[], soon()));
+    second.cancel = Some(&restart);
+    let submission = Submission::default()
+        .with_region(&source, &Batch::write(target.region.id(), &pieces, soon()))
+        .and_then(|it| it.with_region(&source, &second)?.with_notice(b"landed", soon()));
+    assert_eq!(
+        peer.submit(submission.unwrap()).unwrap().wait().unwrap_err().kind(),
+        ErrorKind::Stale
+    );
 }
 
 #[test]
