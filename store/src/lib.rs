@@ -23,8 +23,10 @@ use self::disk::Disk;
 use self::node::Node;
 use self::segments::Segments;
 
-/// The copies that a store makes at once.
-const COPY_WORKERS: usize = 8;
+/// The replicas that a store pulls at once.
+const PULL_WORKERS: usize = 8;
+/// Name lookups share the pullers' pool, and a failover must not wait behind stalled pulls.
+const WORKERS: usize = 2 * PULL_WORKERS;
 /// A store that cannot say goodbye in this time is soon lost anyway.
 const LEAVE_WITHIN: Duration = Duration::from_secs(2);
 
@@ -99,8 +101,8 @@ impl Store {
                 link
             }
         };
-        let (system, link) = SystemThread::spawn("kvmesh-store", COPY_WORKERS, start_node)
-            .map_err(StoreError::new)?;
+        let (system, link) =
+            SystemThread::spawn("kvmesh-store", WORKERS, start_node).map_err(StoreError::new)?;
         let running = Some(Running { engine, link, system, bulletin });
         Ok(Self { running, process: std::process::id() })
     }

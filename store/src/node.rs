@@ -13,14 +13,16 @@ use kvmesh_protocol::{
     ReplicaId, Report, Request, Response,
 };
 use kvmesh_transfer::Engine;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk, Job};
 use crate::segments::Segments;
-use crate::{Bulletin, Standing, StoreConfig, StoreError};
+use crate::{Bulletin, PULL_WORKERS, Standing, StoreConfig, StoreError};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const REJOIN_PAUSE: Duration = Duration::from_secs(2);
 const FENCE_CHECK: Duration = Duration::from_millis(20);
 
 /// The state of one membership.
@@ -48,6 +50,7 @@ pub(crate) struct Node {
     membership: Option<Membership>,
     /// Counts polls, so that only the answer to the latest starts work.
     polls: u64,
+    pull_turns: Arc<Semaphore>,
 }
 
 impl Node {
@@ -60,13 +63,23 @@ impl Node {
         bulletin: Arc<Bulletin>,
     ) -> Self {
         let (config, first_segments) = (Arc::new(config), Some(segments));
-        Self { config, engine, link, bulletin, first_segments, disks, membership: None, polls: 0 }
+        Self {
+            config,
+            engine,
+            link,
+            bulletin,
+            first_segments,
+            disks,
+            membership: None,
+            polls: 0,
+            pull_turns: Arc::new(Semaphore::new(PULL_WORKERS)),
+        }
     }
 
     fn join(&mut self, context: &mut Context<Self>) {
         let (config, engine, ready) =
             (self.config.clone(), self.engine.clone(), self.first_segments.take());
-        let (link, bulletin) = (self.link.clone(), self.bulletin.clone());
+        let (link, bulletin, first) = (self.link.clone(), self.bulletin.clone(), ready.is_some());
         let disks: Vec<DiskOffer> = self.disks.iter().map(|disk| disk.offer()).collect();
         let joining = async move {
             let segments = match ready {
@@ -81,7 +94,7 @@ impl Node {
                 offer(&config, &engine, &link, &segments, &disks, &bulletin).await?;
             Ok((member, address, Arc::new(segments)))
         };
-        context.spawn(joining.into_actor(self).map(|joined, node, context| match joined {
+        context.spawn(joining.into_actor(self).map(move |joined, node, context| match joined {
             Ok((member, address, segments)) => {
                 tracing::info!(%address, cluster = %member.cluster, "joined");
                 node.bulletin.post(Standing::Member(member, address));
@@ -93,7 +106,14 @@ impl Node {
                     Some(Membership { member, segments, working, reports, reporting: 0, audits });
                 node.poll(context);
             }
-            Err(error) => node.fail(error, context),
+            Err(error) if first => node.fail(error, context),
+            // Its settings have worked before. The old memory may still be in use, or the network
+            // not yet whole.
+            Err(error) => {
+                tracing::warn!("cannot rejoin yet: {error}");
+                node.bulletin.post(Standing::Joining(error));
+                context.run_later(REJOIN_PAUSE, Self::join);
+            }
         }));
     }
 
@@ -181,7 +201,8 @@ impl Node {
                         CopyPath::Pull { route, from, to } => {
                             let (engine, segments) = (self.engine.clone(), segments.clone());
                             let pull = move || segments.pull(&engine, size, (&route, &from), &to);
-                            self.carry_out(member, copy(replica, pull), context);
+                            let copying = copy(replica, self.pull_turns.clone(), pull);
+                            self.carry_out(member, copying, context);
                             continue;
                         }
                     };
@@ -268,8 +289,10 @@ async fn fence(engine: Engine, epoch: Epoch) -> Vec<Report> {
 
 async fn copy(
     replica: ReplicaId,
+    turns: Arc<Semaphore>,
     pull: impl FnOnce() -> Result<(), StoreError> + Send + 'static,
 ) -> Vec<Report> {
+    let _turn = turns.acquire().await;
     let outcome = match spawn_blocking(pull).await.map_err(StoreError::new).flatten() {
         Ok(()) => Copied::InMemory,
         Err(error) => {
