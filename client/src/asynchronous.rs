@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use kvmesh_protocol::{Absence, Listed, ObjectInfo, Pin};
 use kvmesh_transfer::Cancel;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     Client, ClientOptions, Error, Fetched, Get, Lookup, Put, PutOptions, Result, Source, Stored,
@@ -46,14 +47,14 @@ impl AsyncClient {
     }
 
     /// Runs any blocking calls on one of the client's workers, such as those of [`Client::admin`].
-    /// It fails only if the client is closed.
+    /// It fails only if the client is closed, or no worker is free within the timeout.
     pub async fn run<T: Send + 'static>(
         &self,
         calls: impl FnOnce(&Client) -> T + Send + 'static,
     ) -> Result<T> {
         let (session, queued) = (&self.0.session, Instant::now());
         session.check_open()?;
-        let turn = session.async_turns.clone().acquire_owned().await.map_err(|_| Error::CLOSED)?;
+        let turn = self.turn().await?;
         let cancel = CancelOnDrop(Cancel::default());
         let mut client = self.0.with_cancel(cancel.0.clone());
         client.timeout = client.timeout.saturating_sub(queued.elapsed());
@@ -65,6 +66,20 @@ impl AsyncClient {
             Ok(panic) => std::panic::resume_unwind(panic),
             Err(_) => Error::CLOSED,
         })
+    }
+
+    async fn turn(&self) -> Result<OwnedSemaphorePermit> {
+        let (turns, patience) = (self.0.session.async_turns.clone(), self.0.timeout);
+        if let Ok(turn) = turns.clone().try_acquire_owned() {
+            return Ok(turn);
+        }
+        // The caller's runtime may have no timer, so the wait runs on ours.
+        let waiting = async move { tokio::time::timeout(patience, turns.acquire_owned()).await };
+        match self.0.session.system.runtime().spawn(waiting).await {
+            Ok(Ok(Ok(turn))) => Ok(turn),
+            Ok(Err(_)) => Err(Error::TIMED_OUT),
+            _ => Err(Error::CLOSED),
+        }
     }
 
     async fn per_key<I: Send + 'static, T: Clone + Send + 'static>(

@@ -40,7 +40,18 @@ pub(crate) struct Call<'a> {
 }
 
 /// A request on its way.
-pub(crate) struct Sent(mpsc::Receiver<Answer>);
+pub(crate) struct Sent {
+    request: Arc<Request>,
+    answered: mpsc::Receiver<Answer>,
+}
+
+/// Whether a write may be made again although it may already have happened.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Repeat {
+    Harmless,
+    /// It could undo what another writer has done since.
+    Harmful,
+}
 
 impl<'a> Call<'a> {
     pub fn begin(client: &'a Client, keys: usize, pieces: usize) -> Result<Self> {
@@ -83,14 +94,15 @@ impl<'a> Call<'a> {
 
     pub fn send(&self, request: impl Into<Arc<Request>>) -> Sent {
         let (answer, answered) = mpsc::sync_channel(1);
-        self.session.link.send(request, self.deadline, move |outcome| drop(answer.send(outcome)));
-        Sent(answered)
+        let request = request.into();
+        self.session.link.send(request.clone(), self.deadline, move |it| drop(answer.send(it)));
+        Sent { request, answered }
     }
 
     /// The link answers every request by its deadline.
-    fn answer(&self, sent: Sent) -> Result<Answer> {
+    fn answer(&self, sent: &Sent) -> Result<Answer> {
         loop {
-            match sent.0.recv_timeout(CANCEL_CHECK) {
+            match sent.answered.recv_timeout(CANCEL_CHECK) {
                 Ok(answer) => return Ok(answer),
                 Err(RecvTimeoutError::Timeout) => self.check_wanted()?,
                 Err(RecvTimeoutError::Disconnected) => return Err(Error::CLOSED),
@@ -99,10 +111,11 @@ impl<'a> Call<'a> {
     }
 
     pub fn wait(&self, sent: Sent) -> Result<Response> {
-        Ok(self.answer(sent)??)
+        Ok(self.answer(&sent)??)
     }
 
     pub fn ask(&self, request: impl Into<Arc<Request>>) -> Result<Response> {
+        self.check()?;
         self.wait(self.send(request))
     }
 
@@ -117,24 +130,40 @@ impl<'a> Call<'a> {
     }
 
     /// Waits for the answer to a write. There is none if its epoch has ended: make it again.
-    pub fn wait_for_write(&self, ticket: &Ticket, sent: Sent) -> Result<Option<Response>> {
-        match self.answer(sent)? {
-            Err(LinkError::Refused(Refusal::EpochEnded)) => {
-                ticket.end_epoch();
-                Ok(None)
+    pub fn wait_for_write(
+        &self,
+        ticket: &Ticket,
+        mut sent: Sent,
+        repeat: Repeat,
+    ) -> Result<Option<Response>> {
+        let mut refusals = 0;
+        loop {
+            match self.answer(&sent)? {
+                Err(LinkError::Refused(busy @ Refusal::Busy(_))) => {
+                    refusals += 1;
+                    self.pause(refusals).map_err(|stopped| stopped.or_cause(Some(busy.into())))?;
+                    sent = self.send(sent.request);
+                }
+                Err(ended @ (LinkError::Refused(Refusal::EpochEnded) | LinkError::Forgotten)) => {
+                    ticket.end_epoch();
+                    let unsafe_to_repeat =
+                        ended == LinkError::Forgotten && repeat == Repeat::Harmful;
+                    return if unsafe_to_repeat { Err(ended.into()) } else { Ok(None) };
+                }
+                answer => return Ok(Some(answer?)),
             }
-            answer => Ok(Some(answer?)),
         }
     }
 
     /// Makes a write that moves no bytes.
     pub fn write(&self, request: impl Fn(WriteId) -> Request) -> Result<Response> {
         loop {
+            self.check()?;
             let ticket = self.ticket()?;
-            if let Some(response) = self.wait_for_write(&ticket, self.send(request(ticket.id())))? {
+            let sent = self.send(request(ticket.id()));
+            if let Some(response) = self.wait_for_write(&ticket, sent, Repeat::Harmful)? {
                 return Ok(response);
             }
-            self.check()?;
         }
     }
 }

@@ -13,8 +13,10 @@ use crate::buffer::Spans;
 use crate::call::Call;
 use crate::{Error, Result};
 
-/// A store that makes no progress for this long is left for another.
-const STALL: Duration = Duration::from_secs(2);
+/// A store that makes no progress for a third of the call's time, within these bounds, is left for
+/// another.
+const SHORTEST_STALL: Duration = Duration::from_millis(100);
+const LONGEST_STALL: Duration = Duration::from_secs(2);
 /// Starting a thread costs about one round trip, so a small batch visits its few stores in turn.
 const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
@@ -110,7 +112,7 @@ impl Share {
         };
         batch.memory = self.memory.unwrap_or_default();
         batch.stream = call.client.stream;
-        batch.stall = Some(STALL);
+        batch.stall = Some((call.client.timeout / 3).clamp(SHORTEST_STALL, LONGEST_STALL));
         batch.cancel = call.client.cancel.as_ref();
         let peer = call.session.engine.peer(&route.address, Some(route.incarnation));
         // SAFETY: every piece lies within a `Source` (for a write) or a `Target` (for a read) that

@@ -97,7 +97,7 @@ impl From<LinkError> for Error {
         match error {
             LinkError::Refused(refusal) => refusal.into(),
             LinkError::NoLeader(_) => Self::new(ErrorKind::Unavailable, error),
-            LinkError::TimedOut => Self::new(ErrorKind::TimedOut, error),
+            LinkError::TimedOut | LinkError::Forgotten => Self::new(ErrorKind::TimedOut, error),
             LinkError::Denied(_) => Self::new(ErrorKind::Denied, error),
             LinkError::Closed => Self::CLOSED,
         }

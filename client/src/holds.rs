@@ -5,19 +5,30 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use kvmesh_protocol::link::Link;
+use kvmesh_protocol::link::{Answer, Link};
 use kvmesh_protocol::wire::Incarnation;
-use kvmesh_protocol::{HoldFor, HoldId, Rehold, Request};
+use kvmesh_protocol::{HoldFor, HoldId, Locate, Rehold, Request};
 use parking_lot::Mutex;
 
 /// Past this many keys the oldest holds are forgotten, and do not outlive their leader.
 const MAX_REMEMBERED_KEYS: usize = 262_144;
+const REASSERTED_AT_ONCE: usize = 256;
 
 /// One request's share of a hold. The request is kept as sent, which saves copying its keys.
 struct Part {
-    locate: Arc<Request>,
+    request: Arc<Request>,
     answered: usize,
     lapses_at: Instant,
+}
+
+impl Part {
+    fn locate(&self) -> Option<&Locate> {
+        if let Request::Locate(locate) = &*self.request { Some(locate) } else { None }
+    }
+
+    fn keys_kept(&self) -> usize {
+        self.locate().map_or(0, |locate| locate.keys.len())
+    }
 }
 
 #[derive(Default)]
@@ -29,7 +40,7 @@ struct Remembered {
 impl Remembered {
     fn forget(&mut self, serial: u64) {
         let parts = self.parts.remove(&serial).unwrap_or_default();
-        self.keys -= parts.iter().map(|part| part.answered).sum::<usize>();
+        self.keys -= parts.iter().map(Part::keys_kept).sum::<usize>();
     }
 }
 
@@ -55,9 +66,9 @@ impl Holds {
     /// Remembers that `hold` covers the first `answered` keys of `locate`.
     pub fn remember(&self, hold: HoldFor, locate: Arc<Request>, answered: usize) {
         let mut remembered = self.remembered.lock();
-        let part = Part { locate, answered, lapses_at: Instant::now() + hold.duration };
+        let part = Part { request: locate, answered, lapses_at: Instant::now() + hold.duration };
+        remembered.keys += part.keys_kept();
         remembered.parts.entry(hold.id.serial).or_default().push(part);
-        remembered.keys += answered;
         while remembered.keys > MAX_REMEMBERED_KEYS
             && let Some(&oldest) = remembered.parts.keys().next()
         {
@@ -78,20 +89,38 @@ impl Holds {
         }
     }
 
-    pub fn reassert(&self, link: &Link) {
-        let now = Instant::now();
+    /// Tells a new leader, a window at a time so that calls get through. The newest go first, as
+    /// their reads are still to come.
+    pub async fn reassert(&self, link: &Link) {
+        let mut below = u64::MAX;
+        while let Some(answers) = self.reassert_window(link, &mut below) {
+            for answer in answers {
+                let _ = answer.await;
+            }
+        }
+    }
+
+    fn reassert_window(
+        &self,
+        link: &Link,
+        below: &mut u64,
+    ) -> Option<Vec<impl Future<Output = Answer> + use<>>> {
         // The lock is kept while sending, so that a release cannot overtake its hold.
-        for (&serial, parts) in &self.remembered.lock().parts {
+        let (now, remembered) = (Instant::now(), self.remembered.lock());
+        let (before, mut answers) = (*below, Vec::new());
+        for (&serial, parts) in remembered.parts.range(..before).rev().take(REASSERTED_AT_ONCE) {
+            *below = serial;
             for part in parts.iter().filter(|part| part.lapses_at > now) {
-                let Request::Locate(locate) = &*part.locate else { continue };
+                let Some(locate) = part.locate() else { continue };
                 let id = HoldId { client: self.client, serial };
                 let rehold = Rehold {
                     namespace: locate.namespace.clone(),
                     keys: locate.keys[..part.answered].to_vec(),
                     hold: HoldFor { id, duration: part.lapses_at - now },
                 };
-                link.send(Request::Rehold(rehold), part.lapses_at, drop);
+                answers.push(link.call(Request::Rehold(rehold), part.lapses_at));
             }
         }
+        (*below < before).then_some(answers)
     }
 }

@@ -29,7 +29,7 @@ impl Keeper {
         }
         let Some(epoch) = self.writer.current() else { return };
         self.link.send(Request::KeepEpoch(epoch.keep()), deadline, move |answer| {
-            if answer == Err(LinkError::Refused(Refusal::EpochEnded)) {
+            if let Err(LinkError::Refused(Refusal::EpochEnded) | LinkError::Forgotten) = answer {
                 epoch.end();
             }
         });
@@ -45,7 +45,7 @@ impl Actor for Keeper {
         let reassert_holds = async move {
             let mut reign = link.reign();
             while reign.changed().await.is_ok() {
-                holds.reassert(&link);
+                holds.reassert(&link).await;
             }
         };
         context.spawn(reassert_holds.into_actor(self));

@@ -9,7 +9,7 @@ use kvmesh_protocol::{
 };
 use kvmesh_transfer::{self as transfer, Transport};
 
-use crate::call::{Call, Sent, one_each, payload};
+use crate::call::{Call, Repeat, Sent, one_each, payload};
 use crate::copy::{Direction, Moved, Plan, is_lasting};
 use crate::writer::Ticket;
 use crate::{Client, Error, ErrorKind, Result, Source};
@@ -131,6 +131,9 @@ struct Chunk {
     sent: Sent,
 }
 
+/// A chunk that was copied, with what carried each object.
+type Committing = (Chunk, Vec<Option<Transport>>);
+
 struct Putting<'a> {
     call: Call<'a>,
     puts: &'a [Put<'a>],
@@ -140,6 +143,7 @@ struct Putting<'a> {
     avoid: Vec<StoreId>,
     /// How many of those were known when this round began.
     avoided: usize,
+    short_of_stores_since: Option<Instant>,
     /// Whether the cluster has enough stores at all, if that was asked in this round.
     enough_stores: Option<bool>,
 }
@@ -151,7 +155,16 @@ impl<'a> Putting<'a> {
             Err(error) => Progress::Finished(Err(error)),
         });
         let (progress, avoid) = (progress.collect(), call.session.sick_stores());
-        Self { call, puts, options, progress, avoid, avoided: 0, enough_stores: None }
+        Self {
+            call,
+            puts,
+            options,
+            progress,
+            avoid,
+            avoided: 0,
+            short_of_stores_since: None,
+            enough_stores: None,
+        }
     }
 
     fn run(mut self) -> Vec<Result<Stored>> {
@@ -184,16 +197,26 @@ impl<'a> Putting<'a> {
     /// A round ends with nothing reserved, so writers never wait for space while keeping some.
     fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
         (self.avoided, self.enough_stores) = (self.avoid.len(), None);
-        let mut next = self.reserve(&mut queue)?;
         let mut committing = None;
+        let copied = self.copy_chunks(&mut queue, &mut committing);
+        // A commit that is on its way counts, whatever has become of the chunks after it.
+        self.finish_commit(committing).and(copied)
+    }
+
+    fn copy_chunks(
+        &mut self,
+        queue: &mut VecDeque<usize>,
+        committing: &mut Option<Committing>,
+    ) -> Result<()> {
+        let mut next = self.reserve(queue)?;
         while let Some(Chunk { objects, ticket, sent }) = next {
-            let reserved = self.call.wait_for_write(&ticket, sent)?;
-            next = self.reserve(&mut queue)?;
+            let reserved = self.call.wait_for_write(&ticket, sent, Repeat::Harmless)?;
+            next = self.reserve(queue)?;
             let Some(reserved) = reserved else { continue };
             let written = self.write(objects, ticket, payload!(reserved, Reserved)?)?;
-            self.finish_commit(std::mem::replace(&mut committing, written))?;
+            self.finish_commit(std::mem::replace(committing, written))?;
         }
-        self.finish_commit(committing)
+        Ok(())
     }
 
     fn unfinished_size(&self, at: usize) -> Option<u64> {
@@ -260,7 +283,7 @@ impl<'a> Putting<'a> {
         objects: Vec<usize>,
         mut ticket: Ticket,
         Reserved { grants, routes }: Reserved,
-    ) -> Result<Option<(Chunk, Vec<Option<Transport>>)>> {
+    ) -> Result<Option<Committing>> {
         let grants = one_each(grants, objects.len())?;
         let mut plan = Plan::new(&routes);
         for (&at, grant) in objects.iter().zip(&grants) {
@@ -339,9 +362,12 @@ impl<'a> Putting<'a> {
         (landing, first)
     }
 
-    fn finish_commit(&mut self, commit: Option<(Chunk, Vec<Option<Transport>>)>) -> Result<()> {
+    fn finish_commit(&mut self, commit: Option<Committing>) -> Result<()> {
         let Some((Chunk { objects, ticket, sent }, transports)) = commit else { return Ok(()) };
-        let Some(response) = self.call.wait_for_write(&ticket, sent)? else { return Ok(()) };
+        let repeat = if self.options.replace { Repeat::Harmful } else { Repeat::Harmless };
+        let Some(response) = self.call.wait_for_write(&ticket, sent, repeat)? else {
+            return Ok(());
+        };
         let visible = one_each(payload!(response, Flags)?, objects.len())?;
         for ((at, transport), visible) in objects.into_iter().zip(transports).zip(visible) {
             if visible {
@@ -355,7 +381,8 @@ impl<'a> Putting<'a> {
         let hopeless = match shortage {
             Shortage::Occupied(_) => false,
             Shortage::Stores { .. } => {
-                self.call.started.elapsed() >= JOIN_GRACE && !self.has_enough_stores()
+                self.short_of_stores_since.get_or_insert_with(Instant::now).elapsed() >= JOIN_GRACE
+                    && !self.has_enough_stores()
             }
             _ => true,
         };
@@ -367,7 +394,7 @@ impl<'a> Putting<'a> {
         use kvmesh_protocol::StoreState::{Suspect, Up};
         *self.enough_stores.get_or_insert_with(|| {
             let status = self.call.ask(Request::Status).and_then(|status| payload!(status, Status));
-            status.is_ok_and(|status| {
+            status.ok().is_none_or(|status| {
                 let stores =
                     status.stores.iter().filter(|store| matches!(store.state, Up | Suspect));
                 stores.count() >= usize::from(self.options.replicas)

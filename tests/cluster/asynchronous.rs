@@ -1,6 +1,7 @@
 //! The async API, under the caller's runtime.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use kvmesh::{AsyncClient, ErrorKind, Get, Put, PutOptions, Source, Target};
@@ -60,4 +61,26 @@ async fn a_dropped_put_stops_and_lets_go_of_its_buffer() {
 
     cluster.stores[0].resume();
     assert_eq!(client.exists(vec!["slow".to_owned()]).await, [Ok(false)]);
+}
+
+#[tokio::test]
+async fn a_call_that_waits_for_a_worker_keeps_its_deadline() {
+    let cluster = Cluster::start(1, &[]);
+    let (client, mut busy) = (connect(&cluster, "tcp").await, tokio::task::JoinSet::new());
+    let (gate, working) = (Arc::new(std::sync::Barrier::new(65)), Arc::new(AtomicUsize::new(0)));
+    for _ in 0..64 {
+        let (client, gate, working) = (client.clone(), gate.clone(), working.clone());
+        let block = move |_: &_| {
+            working.fetch_add(1, Ordering::Relaxed);
+            gate.wait();
+        };
+        busy.spawn(async move { client.run(block).await });
+    }
+    while working.load(Ordering::Relaxed) < 64 {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    let hasty = AsyncClient::from(client.blocking().with_timeout(Duration::from_millis(100)));
+    assert_eq!(hasty.get("key").await.unwrap_err().kind(), ErrorKind::TimedOut);
+    gate.wait();
+    assert!(busy.join_all().await.iter().all(Result::is_ok));
 }

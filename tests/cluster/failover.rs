@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvmesh::{Client, PutOptions};
 
+use crate::relay::Relay;
 use crate::support::*;
 
 const SIZE: usize = 2 * KIB;
@@ -163,4 +164,23 @@ fn nothing_of_an_old_cluster_is_served_by_a_new_one_at_its_address() {
     cluster.wait_until_healthy(1);
     assert!(writer.put("key", b"new cluster").unwrap().written);
     assert_eq!(reader.get("key").unwrap(), b"new cluster");
+}
+
+#[test]
+fn a_removal_whose_answer_was_lost_never_takes_a_later_put() {
+    let cluster = Cluster::start_with(1, &["8MiB"], &["--writer-timeout", "2s"]);
+    let (relay, writer) = (Relay::to(&cluster.address()), cluster.client());
+    let remover = Client::connect(&Cluster::options_for(&relay.address, "tcp")).unwrap();
+    remover.put("key", b"first").unwrap();
+
+    relay.drop_answers();
+    std::thread::scope(|scope| {
+        let removal = scope.spawn(|| remover.remove(&["key"]).remove(0));
+        wait_until("the removal", || writer.exists(&["key"]) == [Ok(false)]);
+        relay.drop_requests();
+        writer.put("key", b"second").unwrap();
+        let outcome = removal.join().unwrap().map_err(|error| error.kind());
+        assert!(matches!(outcome, Ok(true) | Err(kvmesh::ErrorKind::TimedOut)), "{outcome:?}");
+    });
+    assert_eq!(writer.get("key").unwrap(), b"second");
 }

@@ -1,12 +1,10 @@
 //! Stores fail, come and go, and the cluster makes up for it.
 
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kvmesh::{Absence, Client, ErrorKind, PutOptions, StoreState};
 
+use crate::relay::Relay;
 use crate::support::*;
 
 fn hosts(client: &Client, key: &String) -> Vec<String> {
@@ -124,48 +122,26 @@ fn losing_a_store_full_of_keys_costs_no_other_store_and_no_call() {
     assert_eq!(cluster.wait_until_healthy(1).stores[0].id, survivor);
 }
 
-/// Forwards connections to `to`, and swallows their bytes once `cut` is set.
-fn relay(listener: TcpListener, to: String, cut: Arc<AtomicBool>) {
-    use std::io::{Read, Write};
-    let pump = |mut from: TcpStream, mut to: TcpStream, cut: Arc<AtomicBool>| {
-        std::thread::spawn(move || {
-            let mut bytes = vec![0; 64 * KIB];
-            while let Ok(count @ 1..) = from.read(&mut bytes) {
-                if !cut.load(Ordering::Relaxed) && to.write_all(&bytes[..count]).is_err() {
-                    break;
-                }
-            }
-            to.shutdown(std::net::Shutdown::Both)
-        })
-    };
-    for near in listener.incoming().flatten().take(1000) {
-        let Ok(far) = TcpStream::connect(&to) else { return };
-        pump(near.try_clone().unwrap(), far.try_clone().unwrap(), cut.clone());
-        pump(far, near, cut.clone());
-    }
-}
-
 #[test]
 fn a_store_whose_data_traffic_is_dropped_is_worked_around() {
     let mut cluster = Cluster::start(1, &[]);
-    let (listener, inside) = (TcpListener::bind("127.0.0.1:0").unwrap(), free_address());
-    let (outside, cut) = (listener.local_addr().unwrap().to_string(), Arc::<AtomicBool>::default());
-    std::thread::spawn({
-        let (inside, cut) = (inside.clone(), cut.clone());
-        move || relay(listener, inside, cut)
-    });
-    cluster.add_store(&["--memory", "32MiB", "--listen", &inside, "--advertise", &outside]);
+    let inside = free_address();
+    let relay = Relay::to(&inside);
+    cluster.add_store(&["--memory", "32MiB", "--listen", &inside, "--advertise", &relay.address]);
     cluster.add_store(&["--memory", "32MiB"]);
     // Each of these would rather use the store that is about to be cut off.
     let mut options = Cluster::options_for(&cluster.address(), "tcp");
     options.host = "host-0".to_owned();
-    let [reader, writer] = [(); 2].map(|()| Client::connect(&options).unwrap());
+    let [reader, writer, hasty] = [(); 3].map(|()| Client::connect(&options).unwrap());
+    let hasty = hasty.with_timeout(Duration::from_secs(1));
     let (before, after) = (keys("before", 20), keys("after", 20));
     put_all(&writer, &before, 10 * KIB, &PutOptions::default().replicas(2));
 
-    cut.store(true, Ordering::Relaxed);
+    relay.drop_requests();
     std::thread::scope(|scope| {
         scope.spawn(|| assert_stored(&reader, &before, 10 * KIB));
+        // A deadline shorter than the usual patience with a store must not keep a client on it.
+        scope.spawn(|| wait_until("a hasty get", || hasty.get(&before[0]).is_ok()));
         put_all(&writer, &after, 10 * KIB, &PutOptions::default());
     });
     assert!(after.iter().all(|key| hosts(&writer, key) == ["host-1"]));

@@ -12,3 +12,4 @@ mod failover;
 mod fencing;
 mod gpu;
 mod healing;
+mod relay;

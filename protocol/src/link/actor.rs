@@ -28,13 +28,36 @@ const IDLE_PING_AFTER: Duration = Duration::from_millis(500);
 const SEARCH_AFTER: Duration = Duration::from_millis(100);
 /// Past this, the fault may be in the connection, so a new one to the same leader will do.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(2);
+/// An ended epoch keeps its answers for the writer timeout, which is no shorter than this.
+const ANSWERS_KEPT_FOR: Duration = Duration::from_secs(1);
 const MAX_LEARNED_MEMBERS: usize = 32;
 const FRAMES_PER_WRITE: usize = 256;
 
 pub(super) struct OpenCall {
-    pub request: Arc<Request>,
-    pub deadline: Instant,
+    request: Arc<Request>,
+    deadline: Instant,
     pub done: Box<dyn FnOnce(Answer) + Send>,
+    first_sent_at: Option<Instant>,
+    resent: bool,
+}
+
+impl OpenCall {
+    pub fn new(
+        request: Arc<Request>,
+        deadline: Instant,
+        done: Box<dyn FnOnce(Answer) + Send>,
+    ) -> Self {
+        Self { request, deadline, done, first_sent_at: None, resent: false }
+    }
+
+    fn note_sent(&mut self) {
+        self.resent = self.first_sent_at.is_some();
+        self.first_sent_at.get_or_insert_with(Instant::now);
+    }
+
+    fn may_be_forgotten(&self) -> bool {
+        self.resent && self.first_sent_at.is_some_and(|at| at.elapsed() >= ANSWERS_KEPT_FOR)
+    }
 }
 
 impl Message for OpenCall {
@@ -106,6 +129,7 @@ impl LinkActor {
 
     fn transmit(&mut self, id: u64, request: Arc<Request>, context: &mut Context<Self>) {
         let Some(leader) = &self.leader else { return };
+        self.open.entry(id).and_modify(OpenCall::note_sent);
         let mut bytes = Vec::with_capacity(256);
         if let Err(error) = frame::append(&Call { id, request }, &mut bytes) {
             self.finish(id, Err(Refusal::Invalid(error.to_string()).into()));
@@ -134,6 +158,11 @@ impl LinkActor {
                 } else {
                     self.lose_leader(context);
                 }
+            }
+            Response::Refused(Refusal::EpochEnded)
+                if self.open.get(&id).is_some_and(OpenCall::may_be_forgotten) =>
+            {
+                self.finish(id, Err(LinkError::Forgotten));
             }
             Response::Refused(refusal) => self.finish(id, Err(refusal.into())),
             response => self.finish(id, Ok(response)),

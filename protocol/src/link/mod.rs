@@ -33,6 +33,12 @@ pub enum LinkError {
     /// The leader did not answer before the deadline.
     #[error("the master did not answer in time; check `kvmesh status`, or allow a longer timeout")]
     TimedOut,
+    /// The write was sent twice, and its epoch has ended. The leader may have carried out the first
+    /// and since forgotten it.
+    #[error(
+        "contact with the master was lost for too long; the write may or may not have happened"
+    )]
+    Forgotten,
     /// The masters will not talk to us: another token, version or protocol.
     #[error("{0}")]
     Denied(String),
@@ -83,7 +89,7 @@ impl Link {
         deadline: Instant,
         done: impl FnOnce(Answer) + Send + 'static,
     ) {
-        let call = OpenCall { request: request.into(), deadline, done: Box::new(done) };
+        let call = OpenCall::new(request.into(), deadline, Box::new(done));
         match self.actor.try_send(call) {
             Ok(()) => {}
             Err(SendError::Full(call)) => (call.done)(Err(too_many_calls())),
