@@ -80,9 +80,9 @@ impl Workload {
         client.remove(&["probe"]).remove(0).map(drop)
     }
 
-    /// Changes every source byte, and zeroes the destination.
+    /// Shifts the random source, so that nothing left from the last round matches it, and zeroes the destination.
     pub fn refresh(&mut self) -> Result<()> {
-        self.from.write(|bytes| bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(1)))?;
+        self.from.write(|bytes| bytes.rotate_left(1))?;
         self.to.write(|bytes| bytes.fill(0))
     }
 
