@@ -1,7 +1,7 @@
 //! The calling end of a link: its connections, and what it knows of the peer's regions.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
@@ -14,7 +14,7 @@ use super::driver::Host;
 use super::fault;
 use super::limits::Terms;
 use super::message::{Accepted, Ask};
-use super::pins::SCRATCH_BYTES;
+use super::pins::{RETRY_AFTER, SCRATCH_BYTES};
 use super::rails::Rails;
 use super::stripe::{self, Pace};
 use super::topology::{Distance, Rail};
@@ -51,8 +51,11 @@ pub(super) struct Remote {
     id: RegionId,
     /// To each of the peer's ports, as are the keys.
     pub distances: Vec<Distance>,
-    keys: Vec<OnceLock<Arc<Keys>>>,
+    keys: Mutex<Vec<Option<Answered>>>,
 }
+
+/// Keys or the refusal of them, and when that came.
+type Answered = (Result<Arc<Keys>>, Instant);
 
 pub(super) struct Connection {
     pub queue_pair: QueuePair,
@@ -81,11 +84,17 @@ fn ask<R: DeserializeOwned>(link: &Link, ask: &Ask, patience: &Patience) -> Resu
 
 impl Remote {
     pub fn keys(&self, link: &Link, port: usize, patience: &Patience) -> Result<Arc<Keys>> {
-        if let Some(keys) = self.keys[port].get() {
-            return Ok(keys.clone());
+        // A refusal is remembered too, or each job would ask at every port on its way to tcp.
+        if let Some((answer, at)) = &self.keys.lock()[port]
+            && (answer.is_ok() || at.elapsed() < RETRY_AFTER)
+        {
+            return answer.clone();
         }
-        let keys = ask(link, &Ask::Keys { port: port as u32, region: self.id }, patience)?;
-        Ok(self.keys[port].get_or_init(|| keys).clone())
+        let keys = ask(link, &Ask::Keys { port: port as u32, region: self.id }, patience);
+        if keys.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::NoTransport) {
+            self.keys.lock()[port] = Some((keys.clone(), Instant::now()));
+        }
+        keys
     }
 }
 
@@ -109,7 +118,7 @@ impl Initiator {
         let mut distances: Vec<Distance> = ask(link, &Ask::Distances(id), patience)?;
         distances.resize(self.remote_ports, Distance::Far);
         let remote =
-            Arc::new(Remote { id, distances, keys: vec![OnceLock::new(); self.remote_ports] });
+            Arc::new(Remote { id, distances, keys: Mutex::new(vec![None; self.remote_ports]) });
         if self.regions.len() >= MAX_KNOWN_REGIONS {
             self.regions.clear();
         }

@@ -26,7 +26,7 @@ use crate::{Error, Result, gpu};
 const WANTED_CHUNK_BYTES: u64 = 1 << 30;
 
 /// How long a failed registration is remembered, since failing can take as long as succeeding.
-const RETRY_AFTER: Duration = Duration::from_secs(30);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 /// How many prepared ranges below an address are looked at. They may overlap.
 const MAX_NESTING: usize = 16;

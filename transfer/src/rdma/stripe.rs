@@ -3,7 +3,7 @@
 //! The job borrows a connection on each rail and polls them on its own thread. Nobody else's work
 //! is on them, so it can stop at any moment by destroying them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
@@ -141,10 +141,18 @@ struct Stripe<'a> {
     searching: Instant,
     /// The rail of each connection that has broken since a chain last ended well.
     breaks: Vec<Rail>,
-    /// Rails that cannot reach the memory, and why.
-    barred: Vec<(Rail, Error)>,
+    /// Ordered, so that each job gives the same reason and the log has it once.
+    barred: BTreeMap<Barred, Error>,
     /// Whether a broken connection's far end may still exist.
     unfenced: bool,
+}
+
+/// What a job has given up on.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Barred {
+    LocalPort(usize),
+    RemotePort(usize),
+    Rail(Rail),
 }
 
 /// A borrowed connection.
@@ -195,7 +203,7 @@ impl<'a> Stripe<'a> {
             began,
             searching: began,
             breaks: Vec::new(),
-            barred: Vec::new(),
+            barred: BTreeMap::new(),
             unfenced: false,
         })
     }
@@ -305,7 +313,7 @@ impl<'a> Stripe<'a> {
         }
         self.breaks.push(rail);
         if self.breaks.iter().filter(|broken| **broken == rail).count() >= MAX_BREAKS {
-            self.barred.push((rail, error));
+            self.barred.insert(Barred::Rail(rail), error);
         }
         self.searching = Instant::now();
         Ok(())
@@ -319,7 +327,11 @@ impl<'a> Stripe<'a> {
         let need = Need {
             local: &self.distances,
             remote: &self.remote.distances,
-            allowed: &|rail| self.barred.iter().all(|(barred, _)| *barred != rail),
+            allowed: &|rail| {
+                [Barred::LocalPort(rail.local), Barred::RemotePort(rail.remote), Barred::Rail(rail)]
+                    .iter()
+                    .all(|part| !self.barred.contains_key(part))
+            },
             insists_since: insists.then_some(self.began),
         };
         let mut plan = initiator.rails.lock().plan(Instant::now(), &need);
@@ -332,7 +344,7 @@ impl<'a> Stripe<'a> {
             if self.lanes.len() >= wanted || self.lanes.iter().any(|lane| lane.rail == rail) {
                 continue;
             }
-            let Some(reach) = self.reach_or_bar(rail)? else { continue };
+            let Some(reach) = self.reach(rail)? else { continue };
             match initiator.rails.lock().lend(rail, |it| it.ticket == job.ticket) {
                 Some(connection) => {
                     self.lanes.push(Lane { rail, connection, reach, in_flight: VecDeque::new() });
@@ -349,7 +361,7 @@ impl<'a> Stripe<'a> {
         }
         let trouble = || initiator.rails.lock().trouble.clone();
         if self.lanes.is_empty() && plan.usable.is_empty() {
-            let cause = self.barred.first().map(|(_, error)| error.clone()).or_else(trouble);
+            let cause = self.barred.values().next().cloned().or_else(trouble);
             return Err(cause.unwrap_or_else(|| Error::declined("no rail is up")));
         }
         if let Some(rail) = urgent.filter(begin) {
@@ -362,36 +374,42 @@ impl<'a> Stripe<'a> {
         Ok(())
     }
 
-    fn reach_or_bar(&mut self, rail: Rail) -> Result<Option<Reach>> {
-        match self.reach(rail) {
+    /// The keys for `rail`, unless one of its ports cannot reach the memory, which bars that port.
+    fn reach(&mut self, rail: Rail) -> Result<Option<Reach>> {
+        let remote = self.remote.keys(self.link, rail.remote, self.job.patience);
+        let (suspect, reach) = match remote {
+            Ok(remote) => (Barred::LocalPort(rail.local), self.reach_from(rail.local, remote)),
+            Err(error) => (Barred::RemotePort(rail.remote), Err(error)),
+        };
+        match reach {
             Err(error) if error.kind() == NoTransport => {
-                self.barred.push((rail, error));
+                self.barred.insert(suspect, error);
                 Ok(None)
             }
             reach => reach.map(Some),
         }
     }
 
-    fn reach(&mut self, rail: Rail) -> Result<Reach> {
+    fn reach_from(&mut self, port: usize, remote: Arc<Keys>) -> Result<Reach> {
         let (host, patience) = (&self.initiator.host, self.job.patience);
-        let remote = self.remote.keys(self.link, rail.remote, patience)?;
-        let keys =
-            |pinned: &Pinned| Ok(pinned.keys(&host.ports[rail.local].device, patience)?.local);
-        match self.buffers.iter().map(|pinned| keys(pinned)).collect::<Result<Vec<_>>>() {
+        let keys = |pinned: &Pinned| Ok(pinned.keys(&host.ports[port].device, patience)?.local);
+        let surprise = match self.buffers.iter().map(|it| keys(it)).collect::<Result<Vec<_>>>() {
             Ok(local) if !local.is_empty() => return Ok(Reach { remote, local, staged: false }),
-            Ok(_) if self.job.place == Place::Host || self.todo.is_empty() => {}
-            Ok(_) => self.report_staging("the GPU memory is neither registered nor prepared"),
-            Err(error) if error.kind() == NoTransport => self.report_staging(error),
+            Ok(_) if self.job.place == Place::Host || self.job.bytes == 0 => None,
+            Ok(_) => Some("the GPU memory is neither registered nor prepared".to_owned()),
+            Err(error) if error.kind() == NoTransport => Some(error.to_string()),
             Err(error) => return Err(error),
-        }
+        };
         let bounce = match &mut self.bounce {
             Some(bounce) => bounce,
             vacant => vacant.insert(host.borrow_bounce(self.job.place)?),
         };
-        Ok(Reach { remote, local: vec![keys(&bounce.pinned)?], staged: true })
+        let local = vec![keys(&bounce.pinned)?];
+        surprise.inspect(|why| self.report_staging(why));
+        Ok(Reach { remote, local, staged: true })
     }
 
-    fn report_staging(&self, why: impl std::fmt::Display) {
+    fn report_staging(&self, why: &str) {
         let reason = format!("staged through host memory: {why}");
         if self.link.reasons.lock().insert(Transport::Rdma, reason.clone().into()).is_none() {
             tracing::warn!(peer = %self.link.address, "RDMA transfers are {reason}");

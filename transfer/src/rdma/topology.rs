@@ -94,7 +94,7 @@ impl Network {
 }
 
 /// A port of ours and a port of the peer's, by their places in each side's list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rail {
     pub local: usize,
     pub remote: usize,
