@@ -86,36 +86,48 @@ impl Pinned {
 
     /// Registers the range if need be. What was done before `patience` ran out is kept.
     pub fn keys(&self, device: &Arc<Device>, patience: &Patience) -> Result<KeyPair> {
+        loop {
+            if let Some(keys) = self.advance(device, patience)? {
+                return Ok(keys);
+            }
+            // This may run the caller's code, which may be waiting to release the range, so the
+            // lock is not held here.
+            patience.progress();
+            patience.check()?;
+        }
+    }
+
+    /// Registers at most one more chunk, and returns the keys once there are all.
+    fn advance(&self, device: &Arc<Device>, patience: &Patience) -> Result<Option<KeyPair>> {
         let mut devices = patience.lock(&self.devices)?;
         let devices = devices.as_mut().ok_or_else(|| Error::declined("the memory was released"))?;
         if let Some(keys) = devices.get(&device.name).and_then(|known| known.keys.clone()) {
-            return Ok(keys);
+            return Ok(Some(keys));
         }
         let registration = devices.entry(device.name.clone()).or_default();
-        if let Some((_, error)) =
-            registration.failed.as_ref().filter(|f| f.0.elapsed() < RETRY_AFTER)
+        if let Some((at, error)) = &registration.failed
+            && at.elapsed() < RETRY_AFTER
         {
             return Err(error.clone());
         }
         let chunk_bytes = chunk_bytes(device.max_region_bytes());
-        for offset in (0..self.length).step_by(chunk_bytes as usize).skip(registration.chunks.len())
-        {
-            patience.check()?;
-            match self.register(device, offset, chunk_bytes.min(self.length - offset)) {
-                Ok(chunk) => registration.chunks.push(chunk),
-                Err(error) => {
-                    registration.chunks.clear();
-                    registration.failed = Some((Instant::now(), error.clone()));
-                    return Err(error);
-                }
+        let offset = registration.chunks.len() as u64 * chunk_bytes;
+        match self.register(device, offset, chunk_bytes.min(self.length - offset)) {
+            Ok(chunk) => registration.chunks.push(chunk),
+            Err(error) => {
+                registration.chunks.clear();
+                registration.failed = Some((Instant::now(), error.clone()));
+                return Err(error);
             }
-            patience.progress();
+        }
+        if offset + chunk_bytes < self.length {
+            return Ok(None);
         }
         let keys = |side: fn(&MemoryRegion) -> Key| {
             Arc::new(Keys { chunk_bytes, chunks: registration.chunks.iter().map(side).collect() })
         };
         let keys = KeyPair { local: keys(|chunk| chunk.local), remote: keys(|chunk| chunk.remote) };
-        Ok(registration.keys.insert(keys).clone())
+        Ok(Some(registration.keys.insert(keys).clone()))
     }
 
     /// Returns once no NIC can touch the range.
