@@ -227,4 +227,5 @@ class Client(Closable):
     def close(self) -> None:
         """Close the connection for all its handles. Calls in progress, and later ones, fail."""
         self._core.close()
-        self._registered.clear()
+        while self._registered:
+            self._registered.popitem()[1].close()

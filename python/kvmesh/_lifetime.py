@@ -17,6 +17,9 @@ class Closable(ABC):
     def close(self) -> None:
         """Release what it holds. Closing again does nothing."""
 
+    def _close_for_exit(self) -> None:
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -37,7 +40,7 @@ def close_at_exit(closable: Closable) -> None:
 def _leave() -> None:
     _native.leave()
     for closable in reversed(list(_open.values())):
-        closable.close()
+        closable._close_for_exit()
 
 
 def _forked() -> None:

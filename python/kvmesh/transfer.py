@@ -6,6 +6,7 @@ notice that arrives only after the bytes have landed.
 
 import contextlib
 import ctypes
+import os
 import threading
 from collections import deque
 from collections.abc import Generator
@@ -49,10 +50,14 @@ class Region(Closable):
     def __init__(self, engine: "Engine", core: _native.Region) -> None:
         self.address, self.length = core.address, core.length
         self._open, self._timeout = engine._regions, engine._core.timeout
+        self._process = os.getpid()
         self._open[self] = core
 
     def memory(self) -> memoryview:
-        """View a region of host memory. The view keeps the memory alive."""
+        """View a region of host memory. The view keeps the memory alive, but must not be used in
+        a forked child, which does not inherit allocated regions."""
+        if self._process != os.getpid():
+            raise ClosedError("this region was inherited through a fork; make a new engine")
         if (core := self._open.get(self)) is None:
             raise ClosedError("the region is closed")
         if core.gpu is not None:
@@ -64,8 +69,11 @@ class Region(Closable):
     def close(self) -> None:
         """Refuse peers, and return once none can touch the memory. After a `TimedOutError` a
         paused peer still can: close again before reusing it."""
-        if (core := self._open.get(self)) is not None:
-            core.retire(self._timeout)
+        self._retire(self._timeout)
+
+    def _retire(self, timeout: timedelta) -> None:
+        if (core := self._open.get(self)) is not None and self._process == os.getpid():
+            core.retire(timeout)
             self._open.pop(self, None)
 
 
@@ -214,10 +222,22 @@ class Engine(Closable):
         self._core.revoke(sender, self._core.timeout)
 
     def close(self) -> None:
-        """Refuse peers, fail the transfers in progress and let go of the regions."""
+        """Refuse peers, fail the transfers in progress and close the regions. After a
+        `TimedOutError` a paused peer can still touch those that stay open: close again."""
         self._core.close()
-        self._regions.clear()
         self._unfinished.clear()
+        timeout, stuck = self._core.timeout, None
+        for region in list(self._regions):
+            try:
+                region._retire(timeout)
+            except TimedOutError as error:
+                timeout, stuck = timedelta(0), error
+        if stuck is not None:
+            raise stuck
+
+    def _close_for_exit(self) -> None:
+        # Nothing will reuse the memory, so no paused peer is worth waiting for.
+        self._core.close()
 
     def _await_notice(self) -> None:
         if (fields := self._core.next_notice(_NOTICE_POLL)) is not None:

@@ -130,11 +130,22 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let Some((region, Some(_))) = &self.0 else { return };
-        let retired = region.retire(Instant::now() + RETIRE_PATIENCE);
-        if retired.is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+        let Some((region, memory)) = self.0.take() else { return };
+        let (mut region, borrowed, mut in_use) = (Some(region), memory.is_some(), false);
+        let mut release = || {
+            let Some(region) = region.take().filter(|_| borrowed) else { return };
+            let retired = region.retire(Instant::now() + RETIRE_PATIENCE);
+            in_use = retired.is_err_and(|error| error.kind() == ErrorKind::TimedOut);
+            if in_use {
+                std::mem::forget(region);
+            }
+        };
+        // During the exit the GIL cannot be given up, and the second call does the work.
+        Python::try_attach(|py| drop(blocking(py, None, |_| release())));
+        release();
+        if in_use {
             // A leak is better than a hang, or than a late write to memory that is reused.
-            std::mem::forget(self.0.take());
+            std::mem::forget(memory);
         }
     }
 }

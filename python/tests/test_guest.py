@@ -62,7 +62,7 @@ def test_a_forked_child_is_refused_the_parents_handles_and_opens_its_own():
         warnings.simplefilter("ignore", DeprecationWarning)
         cluster = kvmesh.LocalCluster("8MiB")
         client, engine = cluster.connect(), kvmesh.transfer.Engine("127.0.0.1:0")
-        region = engine.register(bytearray(8))
+        region = engine.allocate(4096)
         asyncio.run(kvmesh.AsyncClient(client).put("parent", b"1"))
         held = client.lookup(["parent"])
         def churn():
@@ -72,7 +72,7 @@ def test_a_forked_child_is_refused_the_parents_handles_and_opens_its_own():
 
         for serial in range(5):
             if (child := os.fork()) == 0:
-                for call in (lambda: client.get("parent"), lambda: engine.next_notice(0)):
+                for call in (lambda: client.get("parent"), engine.next_notice, region.memory):
                     try:
                         call()
                     except kvmesh.ClosedError as error:
@@ -80,6 +80,7 @@ def test_a_forked_child_is_refused_the_parents_handles_and_opens_its_own():
                     else:
                         sys.exit("an inherited handle worked")
                 client.close()
+                engine.close()
                 own = kvmesh.AsyncClient(kvmesh.Client(cluster.address))
                 asyncio.run(own.put(f"child-{serial}", own.blocking.get("parent")))
                 sys.exit(0)

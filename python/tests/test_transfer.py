@@ -1,12 +1,13 @@
 import asyncio
 import gc
+import subprocess
 
 import numpy as np
 import pytest
 
 import kvmesh
 from kvmesh.transfer import Engine
-from support import PATIENCE, free_address, run_python, value
+from support import PATIENCE, eventually, free_address, pause, python_command, run_python, value
 
 
 @pytest.fixture
@@ -111,3 +112,35 @@ def test_an_absent_peer_and_a_closed_engine_are_errors(sender):
     sender.close()
     with pytest.raises(kvmesh.ClosedError):
         peer.write([b"x"], [1])
+
+
+def close_under_a_paused_writer():
+    """Return whether the writer was caught in mid-copy, and if so check what closing does."""
+    script = """
+        import sys, kvmesh
+        peer, pages = kvmesh.transfer.Engine().peer(sys.argv[1]), bytes([1]) * (32 << 20)
+        while True:
+            peer.write([pages], [int(sys.argv[2])])
+    """
+    engine = Engine("127.0.0.1:0", timeout="200ms")
+    region = engine.allocate(32 << 20)
+    with subprocess.Popen(python_command(script, engine.address, region.address)) as writer:
+        try:
+            eventually(lambda: region.memory()[-1])
+            pause(writer)
+            engine.close()
+        except kvmesh.TimedOutError:
+            with pytest.raises(kvmesh.TimedOutError):
+                region.close()
+        else:
+            return False
+        finally:
+            writer.kill()
+    engine.close()
+    with pytest.raises(kvmesh.ClosedError):
+        region.memory()
+    return True
+
+
+def test_closing_reports_a_peer_that_is_paused_in_mid_copy_until_it_is_gone():
+    assert any(close_under_a_paused_writer() for _ in range(20))
