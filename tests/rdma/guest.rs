@@ -22,7 +22,11 @@ pub fn config(devices: &str, transports: &str) -> EngineConfig {
 }
 
 pub fn listener(transports: &str) -> Engine {
-    let mut config = config(FAR, transports);
+    listener_on(FAR, transports)
+}
+
+fn listener_on(devices: &str, transports: &str) -> Engine {
+    let mut config = config(devices, transports);
     config.listen = Some("127.0.0.1:0".parse().unwrap());
     Engine::start(config).unwrap()
 }
@@ -48,7 +52,12 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(transports: &str, bytes: usize) -> Self {
-        let (near, far) = (Engine::start(config(NEAR, transports)).unwrap(), listener(transports));
+        Self::between(NEAR, FAR, transports, bytes)
+    }
+
+    pub fn between(near: &str, far: &str, transports: &str, bytes: usize) -> Self {
+        let near = Engine::start(config(near, transports)).unwrap();
+        let far = listener_on(far, transports);
         let [local, remote] = [&near, &far].map(|engine| engine.allocate(bytes as u64).unwrap());
         Self { peer: near.peer(&far.address().unwrap(), None), local, remote, near, far }
     }

@@ -69,7 +69,9 @@ fn keys_to_freed_memory_do_not_open_what_is_registered_in_its_place() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
 fn local_memory_is_pinned_only_while_it_is_prepared() {
-    let (pair, mut pages) = (Pair::new("rdma", 256 * KIB), Pages::new(256 * KIB));
+    // One rail: each registers memory when it first carries some, which is down to timing.
+    let pair = Pair::between("rxe0", "rxe2", "rdma", 256 * KIB);
+    let mut pages = Pages::new(256 * KIB);
     let pieces = [Piece { local: pages.address(), ..whole(256 * KIB)[0] }];
     let mut unprepared_regions = None;
     for (version, prepare) in (0..).zip([false, true, false, true, false]) {
