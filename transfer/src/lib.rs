@@ -34,6 +34,7 @@ mod copy;
 mod crew;
 mod engine;
 mod error;
+mod file;
 mod gate;
 pub mod gpu;
 mod keeper;

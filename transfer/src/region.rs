@@ -171,7 +171,7 @@ impl Region {
         Ok((batch.pieces.iter().map(resolve).collect::<Result<_>>()?, memory))
     }
 
-    fn at(&self, offset: u64, length: usize) -> Result<u64> {
+    pub(crate) fn at(&self, offset: u64, length: usize) -> Result<u64> {
         self.core.origin.check()?;
         self.entry.info.locate(offset, length as u64)
     }

@@ -1,7 +1,10 @@
 //! Large objects on their way to a store's disk and back, beside that disk's own direct rates.
 
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,16 +13,16 @@ use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl};
 use tempfile::TempDir;
 
 use super::pages::Pages;
-use super::report::{Limit, Report, Unit};
+use super::report::{Limit, Report, Unit, median};
 use super::workload::Workload;
 use super::{Args, MIB};
 use crate::cli::children::ChildCluster;
 use crate::cli::output::progress;
 use crate::cli::signals;
+use crate::transfer::Region;
 use crate::{Client, Get, Pin, Put, PutOptions, Tier, Transport};
 
 const OBJECT_BYTES: usize = 2 * MIB;
-const ALIGNMENT: usize = 4096;
 const THREAD_COUNTS: [usize; 3] = [1, 4, 8];
 const DEMOTED_WITHIN: Duration = Duration::from_secs(120);
 
@@ -39,15 +42,19 @@ pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
     cluster.add_store(&["--memory", &memory.to_string(), &disk])?;
     let client = cluster.connect()?.with_timeout(DEMOTED_WITHIN);
     let mut workload = Workload::new(Pages::host(bytes)?, Pages::host(bytes)?);
+    // Huge pages, as a store has, let the device take its largest requests.
+    let direct = client.engine()?.allocate(bytes as u64)?;
+    direct.copy_in(0, &workload.from.host)?;
 
+    let (mut ours, mut writes, mut reads) = (Vec::new(), Vec::new(), Vec::new());
     let speed = |time: Duration| bytes as f64 / time.as_secs_f64() / 1e9;
     let bar = progress("disk", u64::from(args.rounds) + 1);
     for round in 0..=args.rounds {
         workload.refresh()?;
         let keys: Vec<_> = (0..bytes / OBJECT_BYTES).map(|n| format!("{round}/{n}")).collect();
-        let write = fastest(bytes, |buffer, at| scratch.write_all_at(buffer, at))?;
+        let write = time_passes(&direct, &scratch, Region::write_file)?;
         let down = demote(&client, &keys, &workload.from.host, memory)?;
-        let read = fastest(bytes, |buffer, at| scratch.read_exact_at(buffer, at))?;
+        let read = time_passes(&direct, &scratch, Region::read_file)?;
 
         let targets = keys.iter().zip(workload.to.host.chunks_mut(OBJECT_BYTES));
         let mut gets: Vec<_> = targets.map(|(key, target)| Get::new(key, target)).collect();
@@ -60,11 +67,17 @@ pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
         client.remove(&keys).into_iter().try_for_each(|removed| removed.map(drop))?;
 
         if round > 0 {
-            let limit = Some(Limit { name: "direct I/O", speeds: [write, read].map(speed) });
-            let (case, unit) = ("2 MiB, to and from disk", Unit::GigabytesPerSecond);
-            report.add(case, Some(Transport::Shm), unit, [down, up].map(speed), limit);
+            ours.push([down, up]);
+            writes.push(write);
+            reads.push(read);
         }
         bar.inc(1);
+    }
+    let limits = at_best_thread_count(&writes).into_iter().zip(at_best_thread_count(&reads));
+    for (times, (write, read)) in ours.into_iter().zip(limits) {
+        let limit = Some(Limit { name: "direct I/O", speeds: [write, read].map(speed) });
+        let (case, unit) = ("2 MiB, to and from disk", Unit::GigabytesPerSecond);
+        report.add(case, Some(Transport::Shm), unit, times.map(speed), limit);
     }
     Ok(())
 }
@@ -101,30 +114,33 @@ fn demote(client: &Client, keys: &[String], values: &[u8], memory: usize) -> Res
     Ok(time)
 }
 
-/// The shortest time, over several numbers of threads, to `act` on every part of `bytes`.
-fn fastest(
-    bytes: usize,
-    act: impl Fn(&mut [u8], u64) -> io::Result<()> + Sync,
-) -> io::Result<Duration> {
-    let mut best = Duration::MAX;
-    for threads in THREAD_COUNTS {
-        let mut noise = vec![0; OBJECT_BYTES + ALIGNMENT];
-        fastrand::fill(&mut noise);
-        let (buffers, started) = (vec![noise; threads], Instant::now());
+/// The time that each of [`THREAD_COUNTS`] takes to `act` on all of `memory`, an object at a time.
+fn time_passes(
+    memory: &Region,
+    file: &File,
+    act: fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>,
+) -> io::Result<Vec<Duration>> {
+    let pass = |threads| {
+        let (next, started) = (AtomicU64::new(0), Instant::now());
+        let work = || {
+            let offsets = std::iter::repeat_with(|| next.fetch_add(OBJECT_BYTES as u64, Relaxed));
+            let mut offsets = offsets.take_while(|offset| *offset < memory.length());
+            offsets.try_for_each(|at| act(memory, file.as_fd(), at, &[(at, OBJECT_BYTES as u64)]))
+        };
         thread::scope(|scope| {
-            let start = |(first, mut memory): (usize, Vec<u8>)| {
-                let act = &act;
-                scope.spawn(move || {
-                    let aligned = memory.as_ptr().align_offset(ALIGNMENT);
-                    let buffer = &mut memory[aligned..][..OBJECT_BYTES];
-                    let mut parts = (first..bytes / OBJECT_BYTES).step_by(threads);
-                    parts.try_for_each(|part| act(buffer, (part * OBJECT_BYTES) as u64))
-                })
-            };
-            let workers: Vec<_> = buffers.into_iter().enumerate().map(start).collect();
+            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
             workers.into_iter().try_for_each(|it| it.join().expect("file I/O does not panic"))
         })?;
-        best = best.min(started.elapsed());
-    }
-    Ok(best)
+        Ok(started.elapsed())
+    };
+    THREAD_COUNTS.into_iter().map(pass).collect()
+}
+
+/// Each round's time with the number of threads whose median is best. The best pass of each round
+/// would pick out a noisy disk's lucky moments.
+fn at_best_thread_count(rounds: &[Vec<Duration>]) -> Vec<Duration> {
+    let with = |count: usize| rounds.iter().map(|round| round[count]).collect::<Vec<_>>();
+    let median = |times: &Vec<Duration>| median(times.iter().map(Duration::as_secs_f64));
+    let choices = (0..THREAD_COUNTS.len()).map(with);
+    choices.min_by(|one, other| median(one).total_cmp(&median(other))).unwrap_or_default()
 }

@@ -74,7 +74,7 @@ struct Observation {
     worst: f64,
 }
 
-fn median(samples: impl Iterator<Item = f64>) -> f64 {
+pub fn median(samples: impl Iterator<Item = f64>) -> f64 {
     let mut samples: Vec<_> = samples.collect();
     samples.sort_by(f64::total_cmp);
     (samples[samples.len() / 2] + samples[(samples.len() - 1) / 2]) / 2.0

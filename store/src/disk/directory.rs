@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 /// Covers the names of the files, the index and the checksums.
 const FORMAT_VERSION: u16 = 1;
@@ -61,7 +61,7 @@ impl Directory {
 /// A version and its checksum. This layout never changes.
 pub fn label(version: u16) -> Vec<u8> {
     let version = version.to_le_bytes();
-    [&version[..], &xxh3_64(&version).to_le_bytes()].concat()
+    [&version[..], &XxHash3_64::oneshot(&version).to_le_bytes()].concat()
 }
 
 /// Cached KV reveals prompts, so the files are for their owner alone.

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use kvmesh_protocol::wire::Size;
@@ -70,6 +71,13 @@ impl Files {
 
     pub fn write(&self, offset: u64, buffer: &[u8]) -> io::Result<()> {
         self.parts(offset, buffer.len(), |file, at, part| file.write_all_at(&buffer[part], at))
+    }
+
+    /// The file that holds all of a range, and where the range starts in it.
+    pub fn holding(&self, offset: u64, length: usize) -> Option<(BorrowedFd<'_>, u64)> {
+        let (number, at) = (offset / self.file_bytes, offset % self.file_bytes);
+        let file = self.files.get(number as usize)?;
+        (at + length as u64 <= self.file_bytes).then(|| (file.as_fd(), at))
     }
 
     fn parts(

@@ -1,14 +1,18 @@
-//! Moves a batch of objects between memory and disk through one aligned buffer.
+//! Moves a batch of objects between memory and disk: in place where they lie in whole blocks of
+//! host memory, and otherwise through an aligned buffer.
 //!
-//! The checksum is taken from that buffer, which nobody else can write to. So it describes exactly
-//! what went to or came from the disk, even if the memory is reused meanwhile.
+//! Memory that is reused during a write may give a checksum that does not fit the disk. Its object
+//! is gone by then, so the master drops the copy.
 
+use std::hash::Hasher;
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
+use kvmesh_protocol::wire::RegionId;
 use kvmesh_protocol::{Copied, DISK_BLOCK_BYTES, Extent, Extents, ReplicaId};
 use kvmesh_transfer::{self as transfer, Region};
-use xxhash_rust::xxh3::Xxh3Default;
+use twox_hash::XxHash3_64;
 
 use super::Job;
 use super::files::Files;
@@ -17,6 +21,8 @@ use crate::segments::Segments;
 
 /// The most that one read or write moves.
 const BUFFER_BYTES: usize = 2 << 20;
+/// Memory is hashed by way of a part of the buffer that stays in the cache.
+const HASHED_BYTES: u64 = 16 << 10;
 const BLOCK: usize = DISK_BLOCK_BYTES as usize;
 
 /// A job on its way through a sweep.
@@ -24,7 +30,7 @@ pub struct Passage<'a> {
     pub job: &'a Job,
     /// Where it lies on disk.
     pub extents: Extents,
-    hasher: Xxh3Default,
+    hasher: XxHash3_64,
     /// Why it did not get through.
     failure: Option<Copied>,
 }
@@ -32,17 +38,22 @@ pub struct Passage<'a> {
 impl<'a> Passage<'a> {
     /// The checksum covers the id of the replica on disk, so no other's bytes can pass for it.
     pub fn new(job: &'a Job, on_disk: ReplicaId, extents: Extents) -> Self {
-        let mut hasher = Xxh3Default::new();
-        hasher.update(&key_of(on_disk));
+        let mut hasher = XxHash3_64::new();
+        hasher.write(&key_of(on_disk));
         Self { job, extents, hasher, failure: None }
     }
 
     pub fn outcome(&self) -> Copied {
-        self.failure.unwrap_or_else(|| match (self.job.source, self.hasher.digest()) {
+        self.failure.unwrap_or_else(|| match (self.job.source, self.hasher.finish()) {
             (None, checksum) => Copied::OnDisk(checksum),
             (Some((_, expected)), checksum) if checksum == expected => Copied::InMemory,
             (Some(_), _) => Copied::SourceDamaged,
         })
+    }
+
+    /// Where a piece lies in memory, as (offset, length).
+    fn runs(&self, piece: &Piece) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+        Extent::runs(&self.job.memory.extents, piece.start..piece.start + piece.data.len() as u64)
     }
 
     /// Calls `copy` for each run of memory that a piece covers, with its part of the buffer.
@@ -54,8 +65,7 @@ impl<'a> Passage<'a> {
     ) {
         let (memory, mut at) = (&self.job.memory, piece.data.start);
         let copied = segments.region(memory.region).is_ok_and(|region| {
-            let range = piece.start..piece.start + piece.data.len() as u64;
-            Extent::runs(&memory.extents, range).all(|(offset, length)| {
+            self.runs(piece).all(|(offset, length)| {
                 at += length as usize;
                 copy(region, offset, at - length as usize..at).is_ok()
             })
@@ -80,6 +90,20 @@ struct Stretch {
     offset: u64,
     length: usize,
     pieces: Vec<Piece>,
+}
+
+impl Stretch {
+    /// Its region and its runs there, if direct I/O can reach them.
+    fn in_whole_blocks(&self, passages: &[Passage]) -> Option<(RegionId, Vec<(u64, u64)>)> {
+        let region = |piece: &Piece| passages[piece.passage].job.memory.region;
+        let first = region(self.pieces.first()?);
+        let runs = self.pieces.iter().flat_map(|piece| passages[piece.passage].runs(piece));
+        let runs: Vec<_> = runs.collect();
+        let is_whole = self.pieces.iter().all(|piece| region(piece) == first)
+            && runs.iter().all(|(offset, length)| (offset | length) % DISK_BLOCK_BYTES == 0)
+            && runs.iter().map(|(_, length)| length).sum::<u64>() == self.length as u64;
+        is_whole.then_some((first, runs))
+    }
 }
 
 /// Cuts the objects, each from its start to its end, into as few stretches as their order allows.
@@ -122,14 +146,18 @@ impl Sweeper {
         segments: &Segments,
         passages: &mut [Passage],
     ) -> io::Result<()> {
-        for Stretch { offset, length, pieces } in stretches(passages) {
+        for stretch in stretches(passages) {
+            if self.move_in_place(Region::write_file, &stretch, files, segments, passages) {
+                continue;
+            }
+            let Stretch { offset, length, pieces } = stretch;
             let buffer = self.aligned(length);
             for piece in &pieces {
                 let passage = &mut passages[piece.passage];
                 passage.for_each_run(segments, piece, |region, at, part| {
                     region.copy_out(at, &mut buffer[part])
                 });
-                passage.hasher.update(&buffer[piece.data.clone()]);
+                passage.hasher.write(&buffer[piece.data.clone()]);
                 buffer[piece.data.end..piece.data.end.next_multiple_of(BLOCK)].fill(0);
             }
             files.write(offset, buffer)?;
@@ -140,7 +168,11 @@ impl Sweeper {
     /// Reads objects into memory. One that the disk cannot deliver counts as damaged.
     pub fn read(&mut self, files: &Files, segments: &Segments, passages: &mut [Passage]) {
         passages.sort_by_cached_key(|passage| passage.extents.first().map(|extent| extent.offset));
-        for Stretch { offset, length, pieces } in stretches(passages) {
+        for stretch in stretches(passages) {
+            if self.move_in_place(Region::read_file, &stretch, files, segments, passages) {
+                continue;
+            }
+            let Stretch { offset, length, pieces } = stretch;
             let buffer = self.aligned(length);
             let read = files.read(offset, buffer);
             for piece in &pieces {
@@ -152,12 +184,42 @@ impl Sweeper {
                     passage.failure = Some(Copied::SourceDamaged);
                     continue;
                 }
-                passage.hasher.update(&buffer[piece.data.clone()]);
+                passage.hasher.write(&buffer[piece.data.clone()]);
                 passage.for_each_run(segments, piece, |region, at, part| {
                     region.copy_in(at, &buffer[part])
                 });
             }
         }
+    }
+
+    /// False if the stretch has to go through the buffer, which also deals with a disk's errors.
+    fn move_in_place(
+        &mut self,
+        act: fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>,
+        stretch: &Stretch,
+        files: &Files,
+        segments: &Segments,
+        passages: &mut [Passage],
+    ) -> bool {
+        let moved = stretch.in_whole_blocks(passages).and_then(|(region, runs)| {
+            let (file, position) = files.holding(stretch.offset, stretch.length)?;
+            let region = segments.region(region).ok()?;
+            act(region, file, position, &runs).ok().map(|()| region)
+        });
+        let Some(region) = moved else { return false };
+        for piece in &stretch.pieces {
+            let passage = &mut passages[piece.passage];
+            for (offset, length) in passage.runs(piece) {
+                for done in (0..length).step_by(HASHED_BYTES as usize) {
+                    let part = self.aligned(HASHED_BYTES.min(length - done) as usize);
+                    match region.copy_out(offset + done, part) {
+                        Ok(()) => passage.hasher.write(part),
+                        Err(_) => passage.failure = Some(Copied::Failed),
+                    }
+                }
+            }
+        }
+        true
     }
 
     fn aligned(&mut self, length: usize) -> &mut [u8] {

@@ -146,6 +146,17 @@ fn objects_of_any_size_come_back_after_a_restart() {
 }
 
 #[test]
+fn what_was_moved_in_place_comes_back_through_the_buffer_and_the_reverse() {
+    let bench = Bench::new();
+    let disk = bench.open(16 * MIB);
+    // Whatever follows the odd one in memory is not in whole blocks.
+    let mut written = bench.write(&disk, &[(0, 16 << 10), (1, 5 * MIB), (2, 1), (3, 5 * MIB)]);
+    assert_eq!(bench.read(&disk, &written), [0, 1, 2, 3]);
+    written.reverse();
+    assert_eq!(bench.read(&disk, &written), [3, 2, 1, 0]);
+}
+
+#[test]
 fn a_full_disk_refuses_and_then_fills_its_scattered_holes() {
     let bench = Bench::new();
     let disk = bench.open(8 * DISK_BLOCK_BYTES);
