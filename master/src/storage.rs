@@ -9,6 +9,7 @@
 
 pub(crate) mod stream;
 mod writer;
+mod zeroing;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use self::stream::{StreamError, SyncedFile};
 pub(crate) use self::writer::{Disk, Job};
+use self::zeroing::Zeroing;
 use crate::node::{Append, Image, Point, Recovered, apply_entry};
 use crate::state::{Settings, State};
 use crate::{MasterConfig, MasterError};
@@ -77,7 +79,7 @@ impl MessageExt for Indexed {
 pub(crate) struct DataDir {
     path: PathBuf,
     settings: Settings,
-    engine: Engine,
+    engine: Engine<Zeroing>,
     synced: File,
     tidying: Mutex<()>,
     _lock: File,
@@ -139,7 +141,8 @@ impl DataDir {
             recovery_threads: 1,
             ..raft_engine::Config::default()
         };
-        let engine = match std::panic::catch_unwind(|| Engine::open(engine_config)) {
+        let open_log = || Engine::open_with_file_system(engine_config, Zeroing.into());
+        let engine = match std::panic::catch_unwind(open_log) {
             Ok(opened) => opened.map_err(|error| engine_error(path, error))?,
             Err(_) => return Err(damage(path, "the log is inconsistent")),
         };
