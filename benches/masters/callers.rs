@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use kvmesh_protocol::link::{Link, SystemThread};
+use kvmesh_protocol::link::{Link, LinkError, SystemThread};
 use kvmesh_protocol::*;
 use kvmesh_wire::handshake::{Greeter, Role};
 use kvmesh_wire::{Addresses, Epoch, Incarnation, RegionId, Trust};
@@ -16,6 +16,7 @@ pub const OBJECT_BYTES: u64 = 4096;
 pub const PROMPT_KEYS: u64 = 128;
 
 const NAMESPACE: &str = "bench";
+const HEARTBEAT: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Links on one thread. Dropping it ends them, and all that was spawned there.
@@ -156,34 +157,52 @@ impl Writer {
         Self { link, epoch, sequence: 0, next_key }
     }
 
+    /// Like a real client, it carries on under a new epoch if it was given up.
     pub async fn put(&mut self, count: u64) -> Range<u64> {
         let first = self.next_key.fetch_add(count, Ordering::Relaxed);
+        loop {
+            match self.try_put(first..first + count).await {
+                Ok(()) => return first..first + count,
+                Err(LinkError::Refused(Refusal::EpochEnded)) => {
+                    *self = Self::open(self.link.clone(), self.next_key.clone()).await;
+                }
+                Err(error) => panic!("{error}"),
+            }
+        }
+    }
+
+    async fn try_put(&mut self, numbers: Range<u64>) -> Result<(), LinkError> {
         self.sequence += 1;
         let id =
             WriteId { epoch: self.epoch, sequence: self.sequence, settled_below: self.sequence };
-        let terms = PutTerms {
-            namespace: NAMESPACE.into(),
-            replicas: 1,
-            replace: false,
-            pin: Pin::None,
-            time_to_live: None,
-            near: String::new(),
-            avoid: Vec::new(),
-        };
         let object = |number| {
             let parent = if number % PROMPT_KEYS == 0 { Parent::None } else { Parent::Previous };
-            NewObject { key: key(number), size: OBJECT_BYTES, parent, group: None }
+            NewObject { key: key(number).as_str().into(), size: OBJECT_BYTES, parent, group: None }
         };
-        let objects = (first..first + count).map(object).collect();
-        let reserved = call(&self.link, Request::Reserve(Reserve { id, terms, objects })).await;
-        let landings = vec![Landing::Landed; count as usize];
-        let committed = call(&self.link, Request::Commit(Commit { id, landings })).await;
-        assert!(committed == Response::Flags(vec![true; count as usize]), "{reserved:?}");
-        first..first + count
+        let objects: Vec<_> = numbers.map(object).collect();
+        let (count, deadline) = (objects.len(), Instant::now() + PATIENCE);
+        let reserve = Reserve { id, terms: PutTerms::plain(NAMESPACE), objects };
+        let reserved = self.link.call(Request::Reserve(reserve), deadline).await?;
+        let commit = Commit { id, landings: vec![Landing::Landed; count] };
+        let committed = self.link.call(Request::Commit(commit), deadline).await?;
+        assert!(committed == Response::Flags(vec![true; count]), "{reserved:?}");
+        Ok(())
+    }
+
+    /// Waits, with the heartbeats of a real client.
+    pub async fn rest_until(&self, end: Instant) {
+        while Instant::now() + HEARTBEAT < end {
+            tokio::time::sleep(HEARTBEAT).await;
+            self.link.send(Request::KeepEpoch(self.keep()), Instant::now() + 2 * HEARTBEAT, drop);
+        }
+        tokio::time::sleep_until(end.into()).await;
     }
 
     pub async fn close(self) {
-        let keep = KeepEpoch { epoch: self.epoch, settled_below: self.sequence + 1 };
-        call(&self.link, Request::EndEpoch(keep)).await;
+        call(&self.link, Request::EndEpoch(self.keep())).await;
+    }
+
+    fn keep(&self) -> KeepEpoch {
+        KeepEpoch { epoch: self.epoch, settled_below: self.sequence + 1 }
     }
 }

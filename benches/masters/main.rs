@@ -15,7 +15,7 @@
 //! | `write`, `snapshot`, `lose-store` | How long lookups stall meanwhile |
 //! | `kill-leader`, `pause-leader`, `heal` | How long puts stall, and the recovery |
 //! | `idle` | The masters' processor time with nothing to do |
-//! | `crowd` | 1,000 stores and 4,000 clients |
+//! | `crowd=N` | 1,000 stores, and 4,000 clients that each put and get every N seconds |
 
 mod callers;
 mod steps;
@@ -31,7 +31,7 @@ const EVERYTHING: &str = "\
     fill=10000000 memory times lookup=50000 fill=10500000 write lose-store \
     lone-on-disk stores=20000000 fill=1000000 memory fill=10000000 snapshot \
     group stores=12000000 idle fill=1000000 times fill=10000000 kill-leader heal pause-leader heal \
-    lone crowd group crowd";
+    lone crowd=5 lone crowd=1 group crowd=5 group crowd=1";
 
 fn main() {
     let mut descriptors = getrlimit(Resource::Nofile);

@@ -21,8 +21,7 @@ const CROWD_STORES: usize = 1000;
 const CROWD_CLIENTS: usize = 4000;
 /// Each client of the crowd puts this many keys and gets them, once in each period.
 const CROWD_KEYS: u64 = 16;
-const CROWD_PERIOD: Duration = Duration::from_secs(1);
-const CROWD_ROUNDS: u32 = 5;
+const CROWD_ROUNDS: u32 = 4;
 
 pub struct Bench {
     client: Callers,
@@ -84,7 +83,7 @@ impl Bench {
             "pause-leader" => self.fail_over(|leader| leader.pause()),
             "heal" => self.heal(),
             "idle" => self.idle(),
-            "crowd" => self.crowd(),
+            "crowd" => self.crowd(Duration::from_secs(number.max(1))),
             _ => panic!("there is no step {step}"),
         }
     }
@@ -300,18 +299,18 @@ impl Bench {
         self.shares_during(|| sleep(WATCH_TIME))
     }
 
-    fn crowd(&mut self) -> String {
+    fn crowd(&mut self, period: Duration) -> String {
         self.add_stores(CROWD_STORES, 10_000_000);
         let (term, clients) =
             (self.status().term, Callers::connect(&self.cluster.address(), CROWD_CLIENTS));
         let work = |link: Link| {
             let writer = Writer::open(link.clone(), self.next_key.clone());
             async move {
-                tokio::time::sleep(CROWD_PERIOD.mul_f64(fastrand::f64())).await;
+                let start = Instant::now() + period.mul_f64(fastrand::f64());
+                tokio::time::sleep_until(start.into()).await;
                 let (mut writer, mut times) = (writer.await, Vec::new());
-                let mut period = tokio::time::interval(CROWD_PERIOD);
-                for _ in 0..CROWD_ROUNDS {
-                    period.tick().await;
+                for round in 0..CROWD_ROUNDS {
+                    writer.rest_until(start + period * round).await;
                     times.push(
                         timed(async { get(&link, writer.put(CROWD_KEYS).await).await }).await,
                     );
@@ -325,11 +324,12 @@ impl Bench {
         let status = self.status();
         format!(
             "{} stores up and {CROWD_CLIENTS} clients, each with a put and get of {CROWD_KEYS} keys \
-             every {CROWD_PERIOD:?}: {}; {shares}; {} MiB resident; {} elections",
+             every {period:?}: {}; {shares}; {} MiB resident; {} elections; {} writers given up",
             status.stores.iter().filter(|store| store.state == StoreState::Up).count(),
             summary(times),
             resident_bytes(&self.cluster.masters[self.leader()], "VmRSS") >> 20,
             status.term - term,
+            status.counters["writers_given_up"],
         )
     }
 }

@@ -1,12 +1,12 @@
 //! One call in progress: its deadline, and its requests to the leader.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_CALL, MAX_PIECES_PER_CALL};
-use kvmesh_protocol::link::{Answer, LinkError};
-use kvmesh_protocol::{Refusal, Request, Response, WriteId};
+use kvmesh_protocol::link::{Answer, Asked, Conversation, LinkError};
+use kvmesh_protocol::{Keys, Refusal, Request, Response, WriteId};
+use parking_lot::Mutex;
 
 use crate::session::Session;
 use crate::writer::Ticket;
@@ -37,12 +37,35 @@ pub(crate) struct Call<'a> {
     pub session: &'a Session,
     pub started: Instant,
     pub deadline: Instant,
+    conversation: Mutex<Conversation<'a>>,
 }
 
 /// A request on its way.
 pub(crate) struct Sent {
     request: Arc<Request>,
-    answered: mpsc::Receiver<Answer>,
+    asked: Asked,
+}
+
+/// Paces the rounds of a batch, each of which tries what is still unfinished.
+pub(crate) struct Rounds {
+    fruitless: u32,
+    unfinished: usize,
+}
+
+impl Rounds {
+    pub fn new() -> Self {
+        Self { fruitless: 0, unfinished: usize::MAX }
+    }
+
+    /// Whether another round is needed. If the last achieved nothing, this first waits.
+    pub fn go_on(&mut self, call: &Call, unfinished: usize) -> Result<bool> {
+        if unfinished == 0 {
+            return Ok(false);
+        }
+        self.fruitless = if unfinished < self.unfinished { 0 } else { self.fruitless + 1 };
+        self.unfinished = unfinished;
+        call.pause(self.fruitless).map(|()| true)
+    }
 }
 
 /// Whether a write may be made again although it may already have happened.
@@ -60,7 +83,9 @@ impl<'a> Call<'a> {
         limits::check_count("pieces", pieces, MAX_PIECES_PER_CALL)?;
         limits::check_name("namespace", &client.namespace)?;
         let started = Instant::now();
-        Ok(Self { client, session: &client.session, started, deadline: started + client.timeout })
+        let (session, deadline) = (&*client.session, started + client.timeout);
+        let conversation = Mutex::new(session.link.converse(deadline));
+        Ok(Self { client, session, started, deadline, conversation })
     }
 
     pub fn namespace(&self) -> String {
@@ -84,7 +109,7 @@ impl<'a> Call<'a> {
     }
 
     /// Waits before another attempt: the longer, the more attempts in a row have achieved nothing.
-    pub fn pause(&self, fruitless: u32) -> Result<()> {
+    fn pause(&self, fruitless: u32) -> Result<()> {
         if fruitless > 0 {
             let pause = (SHORTEST_PAUSE * (1 << (fruitless - 1).min(10))).min(CANCEL_CHECK);
             std::thread::sleep(pause.min(self.deadline.saturating_duration_since(Instant::now())));
@@ -93,20 +118,17 @@ impl<'a> Call<'a> {
     }
 
     pub fn send(&self, request: impl Into<Arc<Request>>) -> Sent {
-        let (answer, answered) = mpsc::sync_channel(1);
         let request = request.into();
-        self.session.link.send(request.clone(), self.deadline, move |it| drop(answer.send(it)));
-        Sent { request, answered }
+        Sent { asked: self.conversation.lock().send(request.clone()), request }
     }
 
-    /// The link answers every request by its deadline.
+    /// Every request is answered by its deadline.
     fn answer(&self, sent: &Sent) -> Result<Answer> {
         loop {
-            match sent.answered.recv_timeout(CANCEL_CHECK) {
-                Ok(answer) => return Ok(answer),
-                Err(RecvTimeoutError::Timeout) => self.check_wanted()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(Error::CLOSED),
+            if let Some(answer) = self.conversation.lock().answer(&sent.asked, CANCEL_CHECK) {
+                return Ok(answer);
             }
+            self.check_wanted()?;
         }
     }
 
@@ -173,7 +195,7 @@ impl<'a> Call<'a> {
 pub(crate) fn for_each_key<T: Clone>(
     client: &Client,
     keys: &[impl AsRef<str>],
-    ask: impl Fn(&Call, Vec<String>) -> Result<Vec<Result<T>>>,
+    ask: impl Fn(&Call, Keys) -> Result<Vec<Result<T>>>,
 ) -> Vec<Result<T>> {
     let call = match Call::begin(client, keys.len(), 0) {
         Ok(call) => call,
@@ -182,8 +204,7 @@ pub(crate) fn for_each_key<T: Clone>(
     let mut results = Vec::with_capacity(keys.len());
     for chunk in keys.chunks(limits::MAX_KEYS_PER_REQUEST) {
         let keys = chunk.iter().map(AsRef::as_ref);
-        let mut valid = Vec::with_capacity(chunk.len());
-        valid.extend(keys.clone().filter(|key| limits::check_key(key).is_ok()).map(str::to_owned));
+        let valid: Keys = keys.clone().filter(|key| limits::check_key(key).is_ok()).collect();
         let asked = valid.len();
         let answers = ask(&call, valid).and_then(|answers| one_each(answers, asked));
         let mut answers = answers.unwrap_or_else(|error| vec![Err(error); asked]).into_iter();

@@ -43,11 +43,15 @@ struct Share {
 pub(crate) struct Plan<'r> {
     routes: &'r [Route],
     shares: Vec<Share>,
+    /// What a share first gets room for. Growing would cost as much as filling it.
+    pieces_each: usize,
 }
 
 impl<'r> Plan<'r> {
-    pub fn new(routes: &'r [Route]) -> Self {
-        Self { routes, shares: routes.iter().map(|_| Share::default()).collect() }
+    /// A plan for about as many `pieces`.
+    pub fn new(routes: &'r [Route], pieces: usize) -> Self {
+        let shares = routes.iter().map(|_| Share::default()).collect();
+        Self { routes, shares, pieces_each: pieces / routes.len().max(1) }
     }
 
     /// Pairs `ranges` of a replica, one after the other, with the caller's memory.
@@ -59,11 +63,20 @@ impl<'r> Plan<'r> {
         spans: &Spans,
     ) -> Result<()> {
         let share = self.shares.get_mut(route as usize).ok_or(Error::PROTOCOL)?;
-        let remote = ranges.iter().flat_map(|range| Extent::runs(extents, range.clone()));
+        if share.pieces.is_empty() {
+            share.pieces.reserve(self.pieces_each);
+        }
         let before = share.bytes;
-        for (local, remote, length) in pair_runs(spans.runs.iter().copied(), remote) {
-            share.pieces.push(Piece { local, remote, length });
-            share.bytes += length;
+        let mut remote = ranges.iter().flat_map(|range| Extent::runs(extents, range.clone()));
+        match (remote.next(), remote.next()) {
+            (Some(only), None) => share.add_to_one_run(&spans.runs, only),
+            (first, second) => {
+                let remote = first.into_iter().chain(second).chain(remote);
+                for (local, remote, length) in pair_runs(spans.runs.iter().copied(), remote) {
+                    share.pieces.push(Piece { local, remote, length });
+                    share.bytes += length;
+                }
+            }
         }
         share.memory = match share.memory {
             Some(memory) if memory != spans.memory => Some(Memory::Detect),
@@ -100,6 +113,19 @@ impl<'r> Plan<'r> {
 }
 
 impl Share {
+    /// The usual case, at a fraction of the cost of [`pair_runs`].
+    fn add_to_one_run(&mut self, locals: &[(u64, u64)], (start, bytes): (u64, u64)) {
+        let mut done = 0;
+        for &(local, length) in locals {
+            let length = length.min(bytes - done);
+            if length > 0 {
+                self.pieces.push(Piece { local, remote: start.saturating_add(done), length });
+                done += length;
+            }
+        }
+        self.bytes += done;
+    }
+
     #[allow(unsafe_code)]
     fn run(&self, call: &Call, route: &Route, direction: Direction) -> Moved {
         let mut batch = match direction {

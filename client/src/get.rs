@@ -6,11 +6,11 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use kvmesh_protocol::wire::ClusterId;
 use kvmesh_protocol::{
-    Confirm, Found, Locate, Located, Location, Purpose, Request, Route, Tier, limits,
+    Confirm, Found, Key, Locate, Located, Location, Purpose, Request, Route, Tier, limits,
 };
 use kvmesh_transfer::Transport;
 
-use crate::call::{Call, Sent, one_each, payload};
+use crate::call::{Call, Rounds, Sent, one_each, payload};
 use crate::copy::{Direction, Plan, is_lasting};
 use crate::{Client, Error, ErrorKind, Result, Target};
 
@@ -27,15 +27,15 @@ const ON_DISK: Error = Error::fixed(
 
 /// One object to read.
 pub struct Get<'a> {
-    key: String,
+    key: Key,
     target: Target<'a>,
     ranges: Option<Vec<Range<u64>>>,
 }
 
 impl<'a> Get<'a> {
     /// Reads all of `key` into `target`.
-    pub fn new(key: impl Into<String>, target: impl Into<Target<'a>>) -> Self {
-        Self { key: key.into(), target: target.into(), ranges: None }
+    pub fn new(key: impl AsRef<str>, target: impl Into<Target<'a>>) -> Self {
+        Self { key: key.as_ref().into(), target: target.into(), ranges: None }
     }
 
     /// Reads only these byte ranges, which land in the target one after the other.
@@ -155,15 +155,12 @@ struct Getting<'a, 'b> {
 impl Getting<'_, '_> {
     fn rounds(&mut self) -> Result<()> {
         self.cached_round()?;
-        let (mut fruitless, mut before) = (0, usize::MAX);
+        let mut rounds = Rounds::new();
         loop {
             let unfinished = self.unfinished();
-            if unfinished.is_empty() {
+            if !rounds.go_on(&self.call, unfinished.len())? {
                 return Ok(());
             }
-            fruitless = if unfinished.len() < before { 0 } else { fruitless + 1 };
-            before = unfinished.len();
-            self.call.pause(fruitless)?;
             self.round(&unfinished)?;
         }
     }
@@ -179,7 +176,7 @@ impl Getting<'_, '_> {
         }
         let mut runs: Vec<(Arc<Atlas>, Vec<_>)> = Vec::new();
         for at in self.unfinished() {
-            let Some((_, (atlas, location))) = cache.remove(&self.gets[at].key) else { continue };
+            let Some((_, (atlas, location))) = cache.remove(&*self.gets[at].key) else { continue };
             match runs.last_mut() {
                 Some((last, run)) if Arc::ptr_eq(last, &atlas) && run.len() < CHUNK_KEYS => {
                     run.push((at, location));
@@ -220,7 +217,7 @@ impl Getting<'_, '_> {
     fn locate(&self, chunk: &[usize]) -> Sent {
         self.call.send(Request::Locate(Locate {
             namespace: self.call.namespace(),
-            keys: chunk.iter().map(|&at| self.gets[at].key.clone()).collect(),
+            keys: chunk.iter().map(|&at| &*self.gets[at].key).collect(),
             purpose: Purpose::Get,
             hold: None,
         }))
@@ -269,7 +266,8 @@ impl Getting<'_, '_> {
         let mut copies = Vec::with_capacity(readings.len());
         let mut replicas = Vec::with_capacity(readings.len());
         while !readings.is_empty() {
-            let mut plan = Plan::new(&atlas.routes);
+            let pieces = readings.iter().map(|it| self.gets[it.at].target.spans.runs.len());
+            let mut plan = Plan::new(&atlas.routes, pieces.sum());
             for Reading { at, location, .. } in &readings {
                 let (get, whole) = (&self.gets[*at], 0..location.size);
                 let best = location.placements.last().expect("exhausted readings are dropped");

@@ -115,7 +115,7 @@ impl Holds {
                 let id = HoldId { client: self.client, serial };
                 let rehold = Rehold {
                     namespace: locate.namespace.clone(),
-                    keys: locate.keys[..part.answered].to_vec(),
+                    keys: locate.keys.iter().take(part.answered).collect(),
                     hold: HoldFor { id, duration: part.lapses_at - now },
                 };
                 answers.push(link.call(Request::Rehold(rehold), part.lapses_at));

@@ -47,7 +47,8 @@ impl Drop for Lookup {
             && session.check_open().is_ok()
         {
             session.holds.forget(id);
-            session.link.send(Request::Release(vec![id]), Instant::now() + RELEASE_WITHIN, drop);
+            let deadline = Instant::now() + RELEASE_WITHIN;
+            session.link.send_ahead(Request::Release(vec![id]), deadline, drop);
         }
     }
 }
@@ -74,7 +75,7 @@ pub(crate) fn lookup(client: &Client, keys: &[impl AsRef<str>], prefix: bool) ->
     let purpose = Purpose::Lookup { prefix, placements: prefix };
     let mut held_any = false;
     for chunk in keys.chunks(MAX_KEYS_PER_REQUEST) {
-        let keys = chunk.iter().map(|key| key.as_ref().to_owned()).collect();
+        let keys = chunk.iter().collect();
         let locate = Locate { namespace: call.namespace(), keys, purpose, hold };
         let request = Arc::new(Request::Locate(locate));
         let Located { cluster, found, routes } = payload!(call.ask(request.clone())?, Located)?;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::{
-    Commit, Grant, Landing, NewObject, Parent, Pin, Placements, PutTerms, Request, Reserve,
+    Commit, Grant, Key, Landing, NewObject, Parent, Pin, Placements, PutTerms, Request, Reserve,
     Reserved, Route, Shortage, StoreId, limits,
 };
 use kvmesh_transfer::{self as transfer, Transport};
 
-use crate::call::{Call, Repeat, Sent, one_each, payload};
+use crate::call::{Call, Repeat, Rounds, Sent, one_each, payload};
 use crate::copy::{Direction, Moved, Plan, is_lasting};
 use crate::writer::Ticket;
 use crate::{Client, Error, ErrorKind, Result, Source};
@@ -30,7 +30,7 @@ const BEING_WRITTEN: Error = Error::fixed(
 
 /// One object to store.
 pub struct Put<'a> {
-    key: String,
+    key: Key,
     source: Source<'a>,
     parent: Parent,
     group: Option<String>,
@@ -38,8 +38,13 @@ pub struct Put<'a> {
 
 impl<'a> Put<'a> {
     /// Stores `source` under `key`. Its parent is the object before it in the batch.
-    pub fn new(key: impl Into<String>, source: impl Into<Source<'a>>) -> Self {
-        Self { key: key.into(), source: source.into(), parent: Parent::Previous, group: None }
+    pub fn new(key: impl AsRef<str>, source: impl Into<Source<'a>>) -> Self {
+        Self {
+            key: key.as_ref().into(),
+            source: source.into(),
+            parent: Parent::Previous,
+            group: None,
+        }
     }
 
     /// Names the block before this one in its prompt, or says that there is none.
@@ -179,16 +184,13 @@ impl<'a> Putting<'a> {
     }
 
     fn rounds(&mut self) -> Result<()> {
-        let (mut fruitless, mut before) = (0, usize::MAX);
+        let mut rounds = Rounds::new();
         loop {
             let unfinished: VecDeque<_> =
                 (0..self.puts.len()).filter(|&at| self.unfinished_size(at).is_some()).collect();
-            if unfinished.is_empty() {
+            if !rounds.go_on(&self.call, unfinished.len())? {
                 return Ok(());
             }
-            fruitless = if unfinished.len() < before { 0 } else { fruitless + 1 };
-            before = unfinished.len();
-            self.call.pause(fruitless)?;
             self.round(unfinished)?;
         }
     }
@@ -270,7 +272,7 @@ impl<'a> Putting<'a> {
         let parent = match (&put.parent, at.checked_sub(1)) {
             (Parent::Previous, Some(previous)) if Some(previous) != before => {
                 let key = &self.puts[previous].key;
-                limits::check_key(key).map_or(Parent::None, |()| Parent::Key(key.clone()))
+                limits::check_key(key).map_or(Parent::None, |()| Parent::Key(key.to_string()))
             }
             (parent, _) => parent.clone(),
         };
@@ -285,7 +287,8 @@ impl<'a> Putting<'a> {
         Reserved { grants, routes }: Reserved,
     ) -> Result<Option<Committing>> {
         let grants = one_each(grants, objects.len())?;
-        let mut plan = Plan::new(&routes);
+        let pieces: usize = objects.iter().map(|&at| self.puts[at].source.spans.runs.len()).sum();
+        let mut plan = Plan::new(&routes, pieces * usize::from(self.options.replicas));
         for (&at, grant) in objects.iter().zip(&grants) {
             match grant {
                 Grant::Write(placements) => {
@@ -320,7 +323,7 @@ impl<'a> Putting<'a> {
         let (landings, transports) = landed.unzip();
         let commit = Request::Commit(Commit { id: ticket.id(), landings });
         if let Err(stopped) = self.call.check() {
-            self.call.session.link.send(commit, Instant::now() + CLEAN_UP, |_| drop(ticket));
+            self.call.session.link.send_ahead(commit, Instant::now() + CLEAN_UP, |_| drop(ticket));
             return Err(stopped);
         }
         Ok(Some((Chunk { objects, ticket, sent: self.call.send(commit) }, transports)))

@@ -157,6 +157,7 @@ impl Server {
         if self.ended.is_none() {
             return;
         }
+        self.node.do_afterwork();
         let has_calls = self.serve_calls();
         let has_work = self.node.flush(self.now());
         if let Some(error) = self.node.failure() {
@@ -168,7 +169,8 @@ impl Server {
         if self.node.has_left() {
             return self.end(Ok(()));
         }
-        self.is_scheduled = has_calls || has_work;
+        let is_busy = has_calls || has_work || self.node.has_afterwork();
+        self.is_scheduled = is_busy || self.callers.linger();
         if self.is_scheduled {
             // Sockets and timers get their turn first.
             let turn = tokio::task::yield_now().into_actor(self);

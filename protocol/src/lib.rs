@@ -6,6 +6,8 @@
 mod admin;
 mod error;
 mod ids;
+mod key;
+mod keys;
 pub mod limits;
 pub mod link;
 mod message;
@@ -18,6 +20,8 @@ mod write;
 pub use admin::*;
 pub use error::*;
 pub use ids::*;
+pub use key::*;
+pub use keys::*;
 pub use kvmesh_wire as wire;
 pub use message::*;
 pub use place::*;

@@ -6,9 +6,10 @@ use kvmesh_wire::{ClusterId, Epoch};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, List,
-    Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus, ObjectInfo,
-    Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange, StoreId, Traffic,
+    Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, Keys,
+    List, Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus,
+    ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange,
+    StoreId, Traffic,
 };
 
 /// What a client or store asks. Any request may be sent twice, to the same master or another.
@@ -44,7 +45,7 @@ pub enum Request {
         /// The keys' namespace.
         namespace: String,
         /// The keys.
-        keys: Vec<String>,
+        keys: Keys,
     },
     /// The caller could not move bytes to or from this store. Answered by [`Response::Done`].
     Unreachable(ClusterId, StoreId),

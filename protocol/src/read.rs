@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvmesh_wire::{Address, ClusterId};
 use serde::{Deserialize, Serialize};
 
-use crate::{HoldId, Pin, Placements, ReplicaId, Route, Tier};
+use crate::{HoldId, Keys, Pin, Placements, ReplicaId, Route, Tier};
 
 /// Why a caller looks keys up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub struct Locate {
     /// The keys' namespace.
     pub namespace: String,
     /// The keys, in prompt order.
-    pub keys: Vec<String>,
+    pub keys: Keys,
     /// What the caller wants.
     pub purpose: Purpose,
     /// Holds the hits.
@@ -102,7 +102,7 @@ pub struct Rehold {
     /// The keys' namespace.
     pub namespace: String,
     /// The keys.
-    pub keys: Vec<String>,
+    pub keys: Keys,
     /// The hold, with the time that it has left.
     pub hold: HoldFor,
 }

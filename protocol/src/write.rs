@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvmesh_wire::Epoch;
 use serde::{Deserialize, Serialize};
 
-use crate::{Placements, Route, Shortage, StoreId, WriteId};
+use crate::{Key, Keys, Placements, Route, Shortage, StoreId, WriteId};
 
 /// How firmly an object resists eviction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ pub enum Parent {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewObject {
     /// Its key.
-    pub key: String,
+    pub key: Key,
     /// Its size in bytes, which may be 0.
     pub size: u64,
     /// What it extends.
@@ -63,6 +63,21 @@ pub struct PutTerms {
     pub near: String,
     /// Stores that this writer has lately failed to reach.
     pub avoid: Vec<StoreId>,
+}
+
+impl PutTerms {
+    /// One unpinned copy, anywhere, that does not expire.
+    pub fn plain(namespace: impl Into<String>) -> Self {
+        Self {
+            namespace: namespace.into(),
+            replicas: 1,
+            replace: false,
+            pin: Pin::None,
+            time_to_live: None,
+            near: String::new(),
+            avoid: Vec::new(),
+        }
+    }
 }
 
 /// Asks for space. Answered by [`Reserved`] once that is replicated.
@@ -139,7 +154,7 @@ pub struct EditKeys {
     /// The keys' namespace.
     pub namespace: String,
     /// The keys.
-    pub keys: Vec<String>,
+    pub keys: Keys,
     /// The change.
     pub edit: Edit,
 }

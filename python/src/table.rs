@@ -11,6 +11,9 @@ use pyo3::types::{PyInt, PyList};
 use crate::error::invalid;
 use crate::view::View;
 
+/// The most that a table gets room for on the evidence of its first row.
+const MAX_GUESSED_NUMBERS: usize = 1 << 20;
+
 /// Numbers in rows, one row for each key. A flat list has rows of one.
 #[derive(Default)]
 pub struct Table {
@@ -38,6 +41,10 @@ impl Table {
         table.ends.extend(1..=flat);
         for row in rows.iter().skip(flat) {
             table.take_row(what, &row)?;
+            if table.ends.is_empty() {
+                let if_all_alike = table.numbers.len().saturating_mul(rows.len());
+                table.numbers.reserve(if_all_alike.min(MAX_GUESSED_NUMBERS));
+            }
             table.ends.push(table.numbers.len());
         }
         Ok(table)

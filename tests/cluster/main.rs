@@ -12,4 +12,5 @@ mod failover;
 mod fencing;
 mod gpu;
 mod healing;
+mod lines;
 mod relay;

@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 const MAX_CONNECTIONS: usize = 1000;
 
@@ -12,13 +12,16 @@ pub struct Relay {
     pub address: String,
     drops_requests: Arc<AtomicBool>,
     drops_answers: Arc<AtomicBool>,
+    /// For each connection so far, whether it alone loses its answers.
+    muted: Arc<Mutex<Vec<Arc<AtomicBool>>>>,
 }
 
-fn pump(mut from: TcpStream, mut to: TcpStream, drops: Arc<AtomicBool>) {
+fn pump(mut from: TcpStream, mut to: TcpStream, drops: Vec<Arc<AtomicBool>>) {
     std::thread::spawn(move || {
         let mut bytes = vec![0; 1 << 16];
         while let Ok(count @ 1..) = from.read(&mut bytes) {
-            if !drops.load(Ordering::Relaxed) && to.write_all(&bytes[..count]).is_err() {
+            let is_lost = drops.iter().any(|drops| drops.load(Ordering::Relaxed));
+            if !is_lost && to.write_all(&bytes[..count]).is_err() {
                 break;
             }
         }
@@ -30,16 +33,29 @@ impl Relay {
     pub fn to(target: &str) -> Self {
         let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), target.to_owned());
         let address = listener.local_addr().unwrap().to_string();
-        let relay = Self { address, drops_requests: Arc::default(), drops_answers: Arc::default() };
+        let (drops_requests, drops_answers, muted) = Default::default();
+        let relay = Self { address, drops_requests, drops_answers, muted };
+        let muted = relay.muted.clone();
         let (requests, answers) = (relay.drops_requests.clone(), relay.drops_answers.clone());
         std::thread::spawn(move || {
             for near in listener.incoming().flatten().take(MAX_CONNECTIONS) {
                 let Ok(far) = TcpStream::connect(&target) else { return };
-                pump(near.try_clone().unwrap(), far.try_clone().unwrap(), requests.clone());
-                pump(far, near, answers.clone());
+                pump(near.try_clone().unwrap(), far.try_clone().unwrap(), vec![requests.clone()]);
+                let own = Arc::<AtomicBool>::default();
+                muted.lock().unwrap().push(own.clone());
+                pump(far, near, vec![answers.clone(), own]);
             }
         });
         relay
+    }
+
+    pub fn connections(&self) -> usize {
+        self.muted.lock().unwrap().len()
+    }
+
+    /// Loses the answers on one connection, numbered in the order in which they were made.
+    pub fn mute(&self, connection: usize) {
+        self.muted.lock().unwrap()[connection].store(true, Ordering::Relaxed);
     }
 
     pub fn drop_requests(&self) {

@@ -20,6 +20,9 @@ use crate::{Error, RegionId, RegionInfo, Result, Transport, gpu};
 /// Smaller jobs are likely to be read again soon, so they go through the cache.
 const MIN_STREAMED_BYTES: u64 = 128 << 10;
 
+/// Waking a helper costs as much as copying a smaller job's share.
+const MIN_SHARED_BYTES: u64 = 1 << 20;
+
 /// The share of a job that a thread takes at a time.
 const PART_BYTES: u64 = 256 << 10;
 
@@ -119,7 +122,8 @@ unsafe fn copy_on_host(link: &Link, job: &Job, base: u64, pass: &Pass) -> Result
         unsafe { copy::cached(job.span().iter().map(run)) };
         return Ok(());
     }
-    let parts = job.span().split(PART_BYTES, usize::MAX);
+    let part_bytes = if job.bytes < MIN_SHARED_BYTES { job.bytes } else { PART_BYTES };
+    let parts = job.span().split(part_bytes, usize::MAX);
     link.core.copiers.run(parts.len(), &|part| {
         pass.proceed()?;
         // SAFETY: the caller's promise.

@@ -61,6 +61,13 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     Ok(codec::decode(&body)?)
 }
 
+/// The first frame's body and the bytes that the frame takes, once all of it is in `bytes`.
+pub fn first(bytes: &[u8]) -> io::Result<Option<(&[u8], usize)>> {
+    let Some((header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    let length = within_limit(u32::from_le_bytes(*header) as usize)?;
+    Ok(rest.get(..length).map(|body| (body, HEADER_BYTES + length)))
+}
+
 /// Splits an async stream into frames, each ready for [`codec::decode`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Splitter;

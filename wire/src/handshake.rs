@@ -58,6 +58,8 @@ pub enum Role {
     Engine = 3,
     /// A caller that only wants to see who answers, and then hangs up.
     Probe = 4,
+    /// A client's further connection to a master, which it can do without.
+    Line = 5,
 }
 
 /// Our side of a handshake.
@@ -221,7 +223,7 @@ impl Greeter {
         if shard != SHARD {
             return Err(HandshakeError::OtherShard(shard));
         }
-        let role = [Role::Master, Role::Client, Role::Engine, Role::Probe]
+        let role = [Role::Master, Role::Client, Role::Engine, Role::Probe, Role::Line]
             .into_iter()
             .find(|known| *known as u16 == role)
             .ok_or(HandshakeError::NotKvmesh)?;

@@ -5,7 +5,7 @@ use kvmesh_protocol::Pin;
 
 use super::Paged;
 use super::groups::Groups;
-use super::queues::{ASIDE, COOLED, List, NodeId, Queues, Reckoning, SOFT, list_for_stay};
+use super::queues::{ASIDE, COOLED, List, NodeId, Queues, Reckoning, SOFT, USUAL, list_for_stay};
 use super::{Arrival, Memo, Moment, NamespaceId, Policy, Reuse, Scope, Shelf, Slot, Touch};
 
 /// Stamps have this many bits below the tick, which order the blocks of one prompt.
@@ -138,10 +138,12 @@ impl Evictor {
             return;
         }
         self.objects[slot].state = if held { State::Held } else { State::Stored };
-        for node in self.queues.nodes(slot) {
-            if !held && self.queues.list(node) == ASIDE {
-                self.queues.file(node, self.list_for(slot), None);
-            }
+        if !held {
+            self.for_each_node(slot, |evictor, node| {
+                if evictor.queues.list(node) == ASIDE {
+                    evictor.queues.file(node, evictor.list_for(slot), None);
+                }
+            });
         }
     }
 
@@ -191,7 +193,7 @@ impl Evictor {
         self.stored += 1;
         self.objects[slot] = Object {
             memo: Memo { print: (arrival.key_hash >> 32) as u32, ..Memo::default() },
-            stay: list_for_stay(1.0),
+            stay: USUAL,
             size_step: ((arrival.size as f32).log2() * SIZE_STEPS_PER_DOUBLING).round() as u8,
             state: State::Stored,
             ..Object::default()
@@ -213,9 +215,18 @@ impl Evictor {
 
     pub(super) fn refile(&mut self, slot: Slot, ahead_of: Option<Slot>) {
         let list = self.list_for(slot);
-        for node in self.queues.nodes(slot) {
-            self.uncool(node);
-            self.queues.file(node, list, ahead_of);
+        self.for_each_node(slot, |evictor, node| {
+            evictor.uncool(node);
+            evictor.queues.file(node, list, ahead_of);
+        });
+    }
+
+    /// `visit` may remove the node that it is given.
+    pub(super) fn for_each_node(&mut self, slot: Slot, mut visit: impl FnMut(&mut Self, NodeId)) {
+        let mut next = self.queues.first_node(slot);
+        while let Some(node) = next {
+            next = self.queues.next_node(node);
+            visit(self, node);
         }
     }
 
@@ -228,8 +239,11 @@ impl Evictor {
     ) {
         let chained = self.policy.follows_prompts();
         let now = self.reckoning().now;
-        for (slot, touch) in slots.zip(touches) {
-            let (mut stay, mut stamp) = (list_for_stay(touch.stay), now);
+        let lists = touches
+            .chunk_by(|one, next| one.stay == next.stay)
+            .flat_map(|alike| std::iter::repeat_n(list_for_stay(alike[0].stay), alike.len()));
+        for ((slot, touch), mut stay) in slots.zip(touches).zip(lists) {
+            let mut stamp = now;
             let mut ahead_of = None;
             // A parent with another pin is in no list that could place its child.
             let follows = |&at: &Slot| at != slot && self.objects[at].pin == self.objects[slot].pin;
@@ -270,10 +284,10 @@ impl Evictor {
         if !self.knows(slot) {
             return;
         }
-        for node in self.queues.nodes(slot) {
-            self.uncool(node);
-            self.queues.remove(node);
-        }
+        self.for_each_node(slot, |evictor, node| {
+            evictor.uncool(node);
+            evictor.queues.remove(node);
+        });
         self.groups.leave(slot);
         self.stored -= 1;
         let memo = std::mem::take(&mut self.objects[slot]).memo;

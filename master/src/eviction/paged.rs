@@ -1,7 +1,9 @@
 //! A sparse array that grows a page at a time, and whose clones share pages until written.
 
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
+
+// The standard `Arc` takes a locked instruction for every write, to look for weak references.
+use triomphe::Arc;
 
 /// The entries in one page.
 pub const PAGE_ENTRIES: usize = 1024;
@@ -32,12 +34,26 @@ impl<T> Index<u32> for Paged<T> {
 }
 
 impl<T: Copy> IndexMut<u32> for Paged<T> {
+    #[inline]
     fn index_mut(&mut self, index: u32) -> &mut T {
         let number = index as usize / PAGE_ENTRIES;
+        if !matches!(self.pages.get(number), Some(Some(page)) if page.is_unique()) {
+            self.own_page(number);
+        }
+        let page = self.pages[number].as_mut().and_then(Arc::get_mut);
+        &mut page.expect("it is ours alone")[index as usize % PAGE_ENTRIES]
+    }
+}
+
+impl<T: Copy> Paged<T> {
+    /// Apart, so that a page's worth of stack is not set up for every write.
+    #[cold]
+    #[inline(never)]
+    fn own_page(&mut self, number: usize) {
         if number >= self.pages.len() {
             self.pages.resize(number + 1, None);
         }
         let page = self.pages[number].get_or_insert_with(|| Arc::new([self.blank; PAGE_ENTRIES]));
-        &mut Arc::make_mut(page)[index as usize % PAGE_ENTRIES]
+        Arc::make_mut(page);
     }
 }

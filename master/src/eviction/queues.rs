@@ -5,7 +5,6 @@
 //! keeps a list sorted, and a cell's coldest object is the head of one of its lists.
 
 use hashbrown::HashMap;
-use smallvec::SmallVec;
 
 use super::Paged;
 use super::{NamespaceId, Scope, Shelf, Slot};
@@ -22,7 +21,7 @@ pub const ASIDE: List = SOFT + 1;
 /// Each stay is a quarter of a doubling longer than the one before.
 const LISTS_PER_DOUBLING: f32 = 4.0;
 /// The list for the stay that LRU gives.
-const USUAL: List = 24;
+pub const USUAL: List = 24;
 /// The list for the longest stay.
 pub const LONGEST: List = 2 * USUAL;
 
@@ -136,22 +135,22 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// The nodes of a slot.
-    pub fn nodes(&self, slot: Slot) -> SmallVec<[NodeId; 4]> {
-        let mut nodes = SmallVec::new();
-        if self.first[slot].home != NIL {
-            nodes.push(slot);
-        }
-        let mut id = self.second[slot];
-        while id != 0 {
-            nodes.push(id);
-            id = self.further[id ^ FURTHER].more;
-        }
-        nodes
+    /// A slot's first node. [`Self::next_node`] gives the others.
+    pub fn first_node(&self, slot: Slot) -> Option<NodeId> {
+        if self.first[slot].home == NIL { self.next_node(slot) } else { Some(slot) }
+    }
+
+    pub fn next_node(&self, id: NodeId) -> Option<NodeId> {
+        let next = if id < FURTHER { self.second[id] } else { self.further[id ^ FURTHER].more };
+        (next != 0).then_some(next)
+    }
+
+    fn nodes(&self, slot: Slot) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(self.first_node(slot), |&id| self.next_node(id))
     }
 
     pub fn node_on(&self, slot: Slot, shelf: Shelf) -> Option<NodeId> {
-        self.nodes(slot).into_iter().find(|&id| self.shelf(id) == shelf)
+        self.nodes(slot).find(|&id| self.shelf(id) == shelf)
     }
 
     pub fn slot(&self, id: NodeId) -> Slot {
@@ -221,8 +220,8 @@ impl Queues {
         }
         let cell = self.node(id).cell();
         let home = (cell as u32) << 8 | u32::from(list);
-        let neighbour = ahead_of
-            .and_then(|slot| self.nodes(slot).into_iter().find(|&at| self.node(at).home == home));
+        let neighbour =
+            ahead_of.and_then(|slot| self.nodes(slot).find(|&at| self.node(at).home == home));
         let next = neighbour.unwrap_or_else(|| self.successor(cell, list, self.stamp_of(id)));
         let previous = match next {
             NIL => self.cells[cell].ends[list as usize].1,

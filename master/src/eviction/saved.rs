@@ -80,7 +80,7 @@ impl Evictor {
             known.map(|slot| (self.queues.stamps[slot], slot)).collect();
         order.sort_unstable();
         for &(_, slot) in &order {
-            self.queues.nodes(slot).into_iter().for_each(|node| self.queues.set_aside(node));
+            self.for_each_node(slot, |evictor, node| evictor.queues.set_aside(node));
         }
         for (_, slot) in order {
             self.refile(slot, None);

@@ -58,6 +58,16 @@ impl Node {
         }
     }
 
+    /// Whether the requests that were answered last have left work to do.
+    pub fn has_afterwork(&mut self) -> bool {
+        self.replica.state().is_some_and(|state| state.has_afterwork())
+    }
+
+    /// Call it once the answers have left. It is never needed, and only spares the next request.
+    pub fn do_afterwork(&mut self) {
+        self.replica.state().into_iter().for_each(State::do_afterwork);
+    }
+
     pub fn is_serving(&self) -> bool {
         self.is_deciding() && self.cluster().is_some()
     }

@@ -30,6 +30,9 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 const CALLS_PER_TURN: usize = 64;
 /// How long calls are served before heartbeats and answers get their turn.
 const SERVING_SLICE: Duration = Duration::from_millis(2);
+/// How long the thread stays awake after answering on a line. Such a caller is likely to ask again
+/// within it, and waking a thread takes longer than serving a call.
+const LINGER: Duration = Duration::from_micros(200);
 const MAX_PROBES: usize = 1024;
 const PROBE_TIME: Duration = Duration::from_secs(3);
 
@@ -39,6 +42,7 @@ struct Caller {
     outbox: Arc<Outbox>,
     /// Our end of its connection.
     local: Address,
+    role: Role,
     open: usize,
     stores: Vec<StoreId>,
 }
@@ -60,6 +64,8 @@ pub(super) struct Callers {
     /// The connection that carried each store's latest poll.
     polling: HashMap<StoreId, CallerId>,
     probes: usize,
+    awake_until: Option<Instant>,
+    has_had_turn: bool,
 }
 
 /// The calls that one connection has read. It reads no more until they are served.
@@ -71,16 +77,21 @@ pub(super) struct Batch {
 }
 
 pub(super) enum CallerEvent {
-    Connected(CallerId, Arc<Outbox>, Address),
+    Connected(CallerId, Arc<Outbox>, Address, Role),
     Calls(Batch),
     Closed(CallerId),
     Probed(Ticket, Arc<Request>, Result<(), Refusal>),
 }
 
-pub(super) async fn serve(mut stream: TcpStream, id: CallerId, shared: &Shared) -> io::Result<()> {
+pub(super) async fn serve(
+    mut stream: TcpStream,
+    id: CallerId,
+    role: Role,
+    shared: &Shared,
+) -> io::Result<()> {
     let (outbox, local) = (Arc::new(Outbox::default()), stream.local_addr()?);
     let local = std::net::SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port());
-    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into()));
+    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into(), role));
     let (reader, writer) = stream.split();
     let read = async {
         let mut inbound = Inbound::new(reader, &shared.caller_budget);
@@ -113,8 +124,8 @@ impl Handler<CallerEvent> for Server {
 
     fn handle(&mut self, event: CallerEvent, context: &mut Context<Self>) {
         match event {
-            CallerEvent::Connected(id, outbox, local) => {
-                let caller = Caller { outbox, local, open: 0, stores: Vec::new() };
+            CallerEvent::Connected(id, outbox, local, role) => {
+                let caller = Caller { outbox, local, role, open: 0, stores: Vec::new() };
                 self.callers.connected.insert(id, caller);
             }
             CallerEvent::Calls(batch) => self.callers.waiting.push_back(batch),
@@ -216,6 +227,10 @@ impl Server {
         let Some(open) = self.callers.open.remove(&ticket) else { return };
         let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
+        if caller.role == Role::Line {
+            (self.callers.awake_until, self.callers.has_had_turn) =
+                (Some(Instant::now() + LINGER), false);
+        }
         if let Some((operation, began)) = open.timed {
             self.timings.by_operation[operation].observe(began.elapsed().as_secs_f64());
         }
@@ -250,6 +265,16 @@ impl Callers {
     /// How many are connected, and how many of their requests are open.
     pub fn counts(&self) -> (usize, usize) {
         (self.connected.len(), self.open.len())
+    }
+
+    /// Whether to look at the sockets again without sleeping. Any other thread goes first, once the
+    /// last answer has had its turn to leave.
+    pub fn linger(&mut self) -> bool {
+        self.awake_until.take_if(|until| Instant::now() >= *until);
+        if self.awake_until.is_some() && std::mem::replace(&mut self.has_had_turn, true) {
+            std::thread::yield_now();
+        }
+        self.awake_until.is_some()
     }
 
     fn note_poll(&mut self, id: CallerId, store: StoreId) {

@@ -19,6 +19,8 @@ use super::{Shared, callers, peers};
 
 /// The most connections of clients and stores. Masters are let in beyond it.
 const MAX_CALLERS: usize = 16_384;
+/// The most lines, which come on top. They only make clients quicker, so they get few descriptors.
+const MAX_LINES: usize = 256;
 /// The most connections that have yet to prove the token. The oldest gives way.
 const MAX_STRANGERS: usize = MAX_CALLERS / 2;
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
@@ -51,6 +53,7 @@ impl Door {
 pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let door = Rc::new(RefCell::new(Door::default()));
     let seats = Rc::new(Semaphore::new(MAX_CALLERS));
+    let lines = Rc::new(Semaphore::new(MAX_LINES));
     for number in 0.. {
         let (mut stream, from) = match listener.accept().await {
             Ok(accepted) => accepted,
@@ -62,7 +65,8 @@ pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>) {
                 continue;
             }
         };
-        let (own_door, seats, shared) = (door.clone(), seats.clone(), shared.clone());
+        let (own_door, shared) = (door.clone(), shared.clone());
+        let (seats, lines) = (seats.clone(), lines.clone());
         let task = actix::spawn(async move {
             let greeting = async {
                 tune(&stream)?;
@@ -75,8 +79,12 @@ pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>) {
             };
             let served = match greeted.map(|greeted| greeted.map(|greeted| greeted.role)) {
                 Ok(Ok(Role::Client)) => match seats.try_acquire() {
-                    Ok(_seat) => callers::serve(stream, number, &shared).await,
+                    Ok(_seat) => callers::serve(stream, number, Role::Client, &shared).await,
                     Err(_) => return refuse(&format_args!("{MAX_CALLERS} callers are connected")),
+                },
+                Ok(Ok(Role::Line)) => match lines.try_acquire() {
+                    Ok(_seat) => callers::serve(stream, number, Role::Line, &shared).await,
+                    Err(_) => return,
                 },
                 Ok(Ok(Role::Master)) => peers::serve(stream, &shared).await,
                 Ok(Ok(Role::Probe | Role::Engine) | Err(HandshakeError::Io(_))) | Err(_) => return,

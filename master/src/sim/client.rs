@@ -2,7 +2,7 @@
 
 use kvmesh_protocol::wire::Epoch;
 use kvmesh_protocol::{
-    Commit, Confirm, Edit, EditKeys, Found, Grant, Landing, Locate, NewObject, Parent, Pin,
+    Commit, Confirm, Edit, EditKeys, Found, Grant, Keys, Landing, Locate, NewObject, Parent, Pin,
     Purpose, PutTerms, Refusal, Request, Reserve, Reserved, Response, WriteId,
 };
 
@@ -100,16 +100,18 @@ async fn put(task: &mut Task, writer: &mut Writer, key: u64) -> bool {
     let value = Value { key, version: begin_change(task, key), cells };
     let id = writer.next_id(task).await;
     let terms = PutTerms {
-        namespace: NAMESPACE.into(),
         replicas: task.roll(1..3) as u8,
         replace: key >= KEYS,
         pin: if is_pinned { Pin::Hard } else { Pin::None },
-        time_to_live: None,
-        near: String::new(),
-        avoid: Vec::new(),
+        ..PutTerms::plain(NAMESPACE)
     };
     let size = cells * CELL_BYTES;
-    let objects = vec![NewObject { key: key.to_string(), size, parent: Parent::None, group: None }];
+    let objects = vec![NewObject {
+        key: key.to_string().as_str().into(),
+        size,
+        parent: Parent::None,
+        group: None,
+    }];
     let Reserved { grants, routes } =
         match writer.call(task, Request::Reserve(Reserve { id, terms, objects })).await {
             Some(Response::Reserved(reserved)) => reserved,
@@ -155,7 +157,7 @@ async fn write(task: &mut Task, writes: Vec<Write>) -> Landing {
 
 async fn remove(task: &mut Task, writer: &mut Writer, key: u64) {
     let (version, id) = (begin_change(task, key), writer.next_id(task).await);
-    let (namespace, keys) = (NAMESPACE.into(), vec![key.to_string()]);
+    let (namespace, keys) = (NAMESPACE.into(), Keys::from_iter([key.to_string()]));
     let edit = Request::Edit(EditKeys { id, namespace, keys, edit: Edit::Remove });
     match writer.call(task, edit).await {
         Some(Response::Edited(_)) => {
@@ -169,7 +171,7 @@ async fn remove(task: &mut Task, writer: &mut Writer, key: u64) {
 /// Whether it read the key.
 async fn get(task: &mut Task, key: u64) -> bool {
     let promise = task.world().ledger.promises.get(&key).cloned().unwrap_or_default();
-    let (namespace, keys) = (NAMESPACE.into(), vec![key.to_string()]);
+    let (namespace, keys) = (NAMESPACE.into(), Keys::from_iter([key.to_string()]));
     let locate = Request::Locate(Locate { namespace, keys, purpose: Purpose::Get, hold: None });
     let located = match task.call(locate).await {
         Response::Located(located) => located,

@@ -105,6 +105,7 @@ impl State {
         for record in ENTRY.decode::<Vec<Record>>(entry)? {
             self.catalog.apply(record, Space::Free)?;
         }
+        self.catalog.announce();
         self.catalog.discarded.clear();
         Ok(())
     }
@@ -124,6 +125,7 @@ impl State {
 
     /// The uses of objects since the last call, for followers. Any batch may be lost.
     pub fn take_recency(&mut self) -> Option<Vec<u8>> {
+        self.do_afterwork();
         let uses = self.leader.uses.take();
         (!uses.is_empty()).then(|| RECENCY.encode(&uses))
     }
@@ -137,6 +139,7 @@ impl State {
 
     /// Freezes the replicated state and the eviction order. It shares pages instead of copying.
     pub fn snapshot(&mut self) -> Snapshot {
+        self.do_afterwork();
         Snapshot::new(&self.catalog)
     }
 

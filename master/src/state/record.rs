@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use kvmesh_protocol::wire::codec::{self, Format};
 use kvmesh_protocol::wire::{ClusterId, SHARD};
-use kvmesh_protocol::{Absence, CopyPath, Edited, Extent, Join, Pin, ReplicaId, Shortage, StoreId};
+use kvmesh_protocol::{
+    Absence, CopyPath, Edited, Extent, Join, Key, Pin, ReplicaId, Shortage, StoreId,
+};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -66,7 +68,7 @@ pub type ReplicaList = SmallVec<[Replica; 1]>;
 /// An object that has space and is not visible yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Draft {
-    pub key: String,
+    pub key: Key,
     pub size: u64,
     /// Hashes that advise eviction.
     pub parent: Option<u64>,

@@ -70,7 +70,7 @@ fn mutated_requests_are_all_answered() {
     let ((master, mut caller), mut random) = (serving(), fastrand::Rng::with_seed(3));
     let Response::Epoch(epoch) = caller.call(Request::OpenEpoch) else { panic!("no epoch") };
     let member = caller.add_store();
-    let (namespace, keys) = (String::from("fuzzed"), vec![String::from("a"), String::from("b")]);
+    let (namespace, keys) = (String::from("fuzzed"), Keys::from_iter(["a", "b"]));
     let (mut line, mut refused) = (Line::to(&master), 0);
     for sequence in 1..3000 {
         let Response::Epoch(epoch) = line.call(Request::OpenEpoch).unwrap() else { panic!() };
@@ -117,7 +117,8 @@ fn mutated_requests_are_all_answered() {
 fn oversized_frames_are_refused() {
     let (master, _) = serving();
     let mut line = Line::to(&master);
-    let response = line.call(Request::Stat { namespace: "n".repeat(17 << 20), keys: vec![] });
+    let response =
+        line.call(Request::Stat { namespace: "n".repeat(17 << 20), keys: Keys::default() });
     assert!(
         matches!(response, Ok(Response::Refused(Refusal::Invalid(it))) if it.contains("16 MiB"))
     );

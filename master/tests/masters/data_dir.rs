@@ -92,7 +92,9 @@ fn old_log_files_are_deleted_and_the_rest_still_restores() {
         let id = WriteId { epoch, sequence, settled_below: sequence };
         let Request::Reserve(mut put) = reserve(id, &Vec::from_iter(0..1000)) else { panic!() };
         put.terms.replace = true;
-        put.objects.iter_mut().for_each(|object| object.key = object.key.repeat(16));
+        put.objects
+            .iter_mut()
+            .for_each(|object| object.key = object.key.repeat(16).as_str().into());
         caller.call(Request::Reserve(put));
         caller.call(Request::Commit(Commit { id, landings: vec![Landing::Landed; 1000] }));
     }

@@ -254,20 +254,12 @@ impl Caller {
 
 pub fn reserve(id: WriteId, numbers: &[u64]) -> Request {
     let object = |&at: &u64| NewObject {
-        key: key(at),
+        key: key(at).as_str().into(),
         size: size(at),
         parent: Parent::Previous,
         group: None,
     };
-    let terms = PutTerms {
-        namespace: NAMESPACE.into(),
-        replicas: 1,
-        replace: false,
-        pin: Pin::None,
-        time_to_live: None,
-        near: String::new(),
-        avoid: Vec::new(),
-    };
+    let terms = PutTerms::plain(NAMESPACE);
     Request::Reserve(Reserve { id, terms, objects: numbers.iter().map(object).collect() })
 }
 

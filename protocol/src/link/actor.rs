@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{
-    Actor, ActorStreamExt, AsyncContext, Context, Handler, Message, SpawnHandle, WrapFuture,
-    WrapStream,
+    Actor, ActorFutureExt, ActorStreamExt, AsyncContext, Context, Handler, Message, SpawnHandle,
+    WrapFuture, WrapStream,
 };
 use futures_util::{StreamExt, stream};
 use kvmesh_wire::handshake::Greeter;
@@ -16,59 +16,23 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::sync::{mpsc, watch};
 
-use super::search::{Connection, Sighting, VIEW_CALL, sightings};
+use super::line::Lines;
+use super::open::OpenCall;
+use super::pulse::{OVERDUE_AFTER, Pulse, Step};
+use super::search::{Connection, Sighting, VIEW_CALL, open_line, sightings};
 use super::{Answer, LinkError, MAX_OPEN_CALLS, Reign, too_many_calls};
 use crate::{Call, Refusal, Reply, Request, Response, View};
 
-const TICK: Duration = Duration::from_millis(50);
-/// The silence after which the leader is pinged, with calls open and without.
-const BUSY_PING_AFTER: Duration = Duration::from_millis(100);
-const IDLE_PING_AFTER: Duration = Duration::from_millis(500);
-/// An unanswered ping starts a search. The connection stays until that finds a newer leader.
-const SEARCH_AFTER: Duration = Duration::from_millis(100);
-/// Past this, the fault may be in the connection, so a new one to the same leader will do.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(2);
-/// An ended epoch keeps its answers for the writer timeout, which is no shorter than this.
-const ANSWERS_KEPT_FOR: Duration = Duration::from_secs(1);
+/// The least time between two ticks, which bounds their cost with many calls open.
+const TICK: Duration = Duration::from_millis(20);
 const MAX_LEARNED_MEMBERS: usize = 32;
 const FRAMES_PER_WRITE: usize = 256;
-
-pub(super) struct OpenCall {
-    request: Arc<Request>,
-    deadline: Instant,
-    pub done: Box<dyn FnOnce(Answer) + Send>,
-    first_sent_at: Option<Instant>,
-    resent: bool,
-}
-
-impl OpenCall {
-    pub fn new(
-        request: Arc<Request>,
-        deadline: Instant,
-        done: Box<dyn FnOnce(Answer) + Send>,
-    ) -> Self {
-        Self { request, deadline, done, first_sent_at: None, resent: false }
-    }
-
-    fn note_sent(&mut self) {
-        self.resent = self.first_sent_at.is_some();
-        self.first_sent_at.get_or_insert_with(Instant::now);
-    }
-
-    fn may_be_forgotten(&self) -> bool {
-        self.resent && self.first_sent_at.is_some_and(|at| at.elapsed() >= ANSWERS_KEPT_FOR)
-    }
-}
-
-impl Message for OpenCall {
-    type Result = ();
-}
 
 struct Leader {
     frames: mpsc::Sender<Vec<u8>>,
     tasks: [SpawnHandle; 2],
-    heard_at: Instant,
-    pinged_at: Option<Instant>,
+    address: Address,
+    pulse: Pulse,
 }
 
 /// The search at one address, and how its last attempt ended.
@@ -93,10 +57,18 @@ pub(super) struct LinkActor {
     /// By id, so that a new leader gets them in the order in which they were made.
     open: BTreeMap<u64, OpenCall>,
     last_id: u64,
+    /// The next tick.
+    alarm: Option<(Instant, SpawnHandle)>,
+    lines: Arc<Lines>,
 }
 
 impl LinkActor {
-    pub fn new(seeds: &Addresses, greeter: Greeter, reign: watch::Sender<Option<Reign>>) -> Self {
+    pub fn new(
+        seeds: &Addresses,
+        greeter: Greeter,
+        reign: watch::Sender<Option<Reign>>,
+        lines: Arc<Lines>,
+    ) -> Self {
         Self {
             greeter,
             seeds: seeds.as_slice().to_vec(),
@@ -106,25 +78,54 @@ impl LinkActor {
             probes: BTreeMap::new(),
             open: BTreeMap::new(),
             last_id: VIEW_CALL,
+            alarm: None,
+            lines,
         }
     }
 
     fn tick(&mut self, context: &mut Context<Self>) {
         let now = Instant::now();
+        self.alarm = None;
         let expired: Vec<_> = self.open.extract_if(.., |_, call| call.deadline <= now).collect();
         for (_, call) in expired {
             (call.done)(Err(self.why_unanswered()));
         }
-        let ping_after = if self.open.is_empty() { IDLE_PING_AFTER } else { BUSY_PING_AFTER };
-        let Some(leader) = &mut self.leader else { return };
-        match leader.pinged_at {
-            Some(pinged_at) if now - pinged_at >= SEARCH_AFTER => self.search(context),
-            None if now - leader.heard_at >= ping_after => {
-                leader.pinged_at = Some(now);
+        self.lines.close_unused();
+        if let Some(deadline) = self.open.values().map(|call| call.deadline).min() {
+            self.tick_by(deadline, context);
+        }
+        self.watch_leader(self.open.values().map(|call| call.overdue_at).min(), context);
+    }
+
+    /// Ticks come only when something may be due, since a cluster has thousands of idle links.
+    fn tick_by(&mut self, due: Instant, context: &mut Context<Self>) {
+        let now = Instant::now();
+        let due = due.max(now + TICK);
+        if self.alarm.is_none_or(|(set_for, _)| due < set_for) {
+            let alarm = (due, context.run_later(due - now, Self::tick));
+            if let Some((_, later)) = self.alarm.replace(alarm) {
+                context.cancel_future(later);
+            }
+        }
+    }
+
+    /// An unanswered ping starts a search. The connection stays until that finds a newer leader.
+    fn watch_leader(&mut self, overdue_at: Option<Instant>, context: &mut Context<Self>) {
+        let Some(Leader { pulse, .. }) = &mut self.leader else { return };
+        let (now, (step, mut due)) = (Instant::now(), pulse.next(overdue_at));
+        match step {
+            _ if due > now => {}
+            Step::Ping => {
+                pulse.note_ping(now);
+                (_, due) = pulse.next(overdue_at);
                 self.transmit(VIEW_CALL, Arc::new(Request::View), context);
             }
-            _ => {}
+            Step::Search => {
+                due = now + OVERDUE_AFTER;
+                self.search(context);
+            }
         }
+        self.tick_by(due, context);
     }
 
     fn transmit(&mut self, id: u64, request: Arc<Request>, context: &mut Context<Self>) {
@@ -147,7 +148,9 @@ impl LinkActor {
     fn receive(&mut self, reply: io::Result<Reply>, context: &mut Context<Self>) {
         let Ok(Reply { id, response }) = reply else { return self.lose_leader(context) };
         if let Some(leader) = &mut self.leader {
-            (leader.heard_at, leader.pinged_at) = (Instant::now(), None);
+            let now = Instant::now();
+            let waited = self.open.get(&id).and_then(|call| call.waited(now));
+            leader.pulse.hear(now, waited.unwrap_or_default());
         }
         self.stop_searching(context);
         match response {
@@ -171,10 +174,13 @@ impl LinkActor {
 
     fn lose_leader(&mut self, context: &mut Context<Self>) {
         self.hang_up(context);
+        // Any probes there are go at the pace for a leader that is only slow.
+        self.stop_searching(context);
         self.search(context);
     }
 
     fn hang_up(&mut self, context: &mut Context<Self>) {
+        self.lines.outdate();
         for task in self.leader.take().into_iter().flat_map(|leader| leader.tasks) {
             context.cancel_future(task);
         }
@@ -182,10 +188,14 @@ impl LinkActor {
 
     /// Probes every known address that is not being probed yet.
     fn search(&mut self, context: &mut Context<Self>) {
-        for address in self.seeds.iter().chain(&self.members) {
+        // While its connection stands, the leader can say nothing new on another.
+        let spared = self.leader.as_ref().filter(|it| !it.pulse.is_given_up(Instant::now()));
+        let pause = spared.map(|leader| leader.pulse.search_pause()).unwrap_or_default();
+        let is_news = |address: &&Address| spared.is_none_or(|it| it.address != **address);
+        for address in self.seeds.iter().chain(&self.members).filter(is_news) {
             self.probes.entry(address.clone()).or_insert_with_key(|address| {
                 let (at, attempts) =
-                    (address.clone(), sightings(address.clone(), self.greeter.clone()));
+                    (address.clone(), sightings(address.clone(), self.greeter.clone(), pause));
                 let probe = actix::fut::wrap_stream::<_, Self>(attempts)
                     .map(move |sighting, link, context| link.consider(&at, sighting, context));
                 Probe { task: context.spawn(probe.finish()), trouble: None }
@@ -206,7 +216,7 @@ impl LinkActor {
         }
         let trouble = match sighting {
             Sighting::Leader(view, connection) if self.should_follow(&view) => {
-                return self.follow(&view, connection, context);
+                return self.follow(address, &view, connection, context);
             }
             Sighting::Leader(..) => Trouble::NotLeading,
             Sighting::Follower(view) => {
@@ -226,9 +236,7 @@ impl LinkActor {
     }
 
     fn should_follow(&self, view: &View) -> bool {
-        let free = self.leader.as_ref().is_none_or(|leader| {
-            leader.pinged_at.is_some_and(|pinged_at| pinged_at.elapsed() >= GIVE_UP_AFTER)
-        });
+        let free = self.leader.as_ref().is_none_or(|it| it.pulse.is_given_up(Instant::now()));
         match *self.reign.borrow() {
             Some(reign) if view.cluster == Some(reign.cluster) => {
                 view.term > reign.term || (view.term == reign.term && free)
@@ -237,7 +245,13 @@ impl LinkActor {
         }
     }
 
-    fn follow(&mut self, view: &View, connection: Connection, context: &mut Context<Self>) {
+    fn follow(
+        &mut self,
+        address: &Address,
+        view: &View,
+        connection: Connection,
+        context: &mut Context<Self>,
+    ) {
         self.hang_up(context);
         self.stop_searching(context);
         self.learn_members(view);
@@ -258,7 +272,9 @@ impl LinkActor {
             });
         let writer = write_frames(connection.calls, queued).into_actor(self);
         let tasks = [context.spawn(replies.finish()), context.spawn(writer)];
-        self.leader = Some(Leader { frames, tasks, heard_at: Instant::now(), pinged_at: None });
+        let (address, pulse) = (address.clone(), Pulse::new(Instant::now()));
+        self.leader = Some(Leader { frames, tasks, address, pulse });
+        self.tick_by(Instant::now(), context);
 
         let open: Vec<_> = self.open.iter().map(|(id, call)| (*id, call.request.clone())).collect();
         for (id, request) in open {
@@ -267,7 +283,7 @@ impl LinkActor {
     }
 
     fn announce(&self, view: &View) {
-        let reign = view.cluster.map(|cluster| Reign { cluster, term: view.term });
+        let reign = Reign::of(view);
         self.reign.send_if_modified(|known| std::mem::replace(known, reign) != reign);
     }
 
@@ -333,7 +349,6 @@ impl Actor for LinkActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.set_mailbox_capacity(MAX_OPEN_CALLS);
-        context.run_interval(TICK, Self::tick);
         self.search(context);
     }
 }
@@ -346,8 +361,50 @@ impl Handler<OpenCall> for LinkActor {
             return (call.done)(Err(too_many_calls()));
         }
         self.last_id += 1;
+        self.tick_by(call.deadline.min(call.overdue_at), context);
         let request = call.request.clone();
         self.open.insert(self.last_id, call);
         self.transmit(self.last_id, request, context);
+    }
+}
+
+/// Asks for one more line to the leader.
+pub(super) struct WantLine;
+
+impl Message for WantLine {
+    type Result = ();
+}
+
+impl Handler<WantLine> for LinkActor {
+    type Result = ();
+
+    fn handle(&mut self, _: WantLine, context: &mut Context<Self>) {
+        let (Some(leader), Some(reign)) = (&self.leader, *self.reign.borrow()) else { return };
+        let opening = open_line(leader.address.clone(), self.greeter.clone(), reign);
+        context.spawn(opening.into_actor(self).map(move |socket, link, _| {
+            let is_current = link.leader.is_some() && *link.reign.borrow() == Some(reign);
+            socket.into_iter().filter(|_| is_current).for_each(|socket| link.lines.add(socket));
+        }));
+    }
+}
+
+/// Says that a request on a line is overdue.
+pub(super) struct Concern;
+
+impl Message for Concern {
+    type Result = ();
+}
+
+impl Handler<Concern> for LinkActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Concern, context: &mut Context<Self>) {
+        self.watch_leader(Some(Instant::now()), context);
+    }
+}
+
+impl Drop for LinkActor {
+    fn drop(&mut self) {
+        self.lines.outdate();
     }
 }

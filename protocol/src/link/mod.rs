@@ -2,9 +2,14 @@
 //! unanswered calls again after a failover.
 
 mod actor;
+mod conversation;
+mod line;
+mod open;
+mod pulse;
 mod search;
 mod system;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -14,9 +19,12 @@ use kvmesh_wire::handshake::{Greeter, Role};
 use kvmesh_wire::{Addresses, ClusterId, Incarnation, Trust};
 use tokio::sync::{oneshot, watch};
 
-use self::actor::{LinkActor, OpenCall};
+use self::actor::LinkActor;
+pub use self::conversation::{Asked, Conversation};
+use self::line::Lines;
+use self::open::OpenCall;
 pub use self::system::SystemThread;
-use crate::{Refusal, Request, Response};
+use crate::{Refusal, Request, Response, View};
 
 /// The most calls that one link keeps unanswered.
 const MAX_OPEN_CALLS: usize = 16_384;
@@ -56,6 +64,12 @@ pub struct Reign {
     pub term: u64,
 }
 
+impl Reign {
+    fn of(view: &View) -> Option<Self> {
+        view.cluster.map(|cluster| Self { cluster, term: view.term })
+    }
+}
+
 /// The outcome of a call. A refusal is an error, never a [`Response`].
 pub type Answer = Result<Response, LinkError>;
 
@@ -66,6 +80,9 @@ pub type Answer = Result<Response, LinkError>;
 pub struct Link {
     actor: Addr<LinkActor>,
     reign: watch::Receiver<Option<Reign>>,
+    lines: Arc<Lines>,
+    /// How many requests of [`Link::send_ahead`] are unanswered.
+    ahead: Arc<AtomicUsize>,
 }
 
 impl Link {
@@ -73,7 +90,9 @@ impl Link {
     pub fn start(masters: &Addresses, trust: Trust, incarnation: Incarnation) -> Self {
         let (announce, reign) = watch::channel(None);
         let greeter = Greeter::new(trust, Role::Client, incarnation);
-        Self { actor: LinkActor::new(masters, greeter, announce).start(), reign }
+        let lines = Arc::<Lines>::default();
+        let actor = LinkActor::new(masters, greeter, announce, lines.clone()).start();
+        Self { actor, reign, lines, ahead: Arc::default() }
     }
 
     /// Changes whenever another leader is found.
@@ -89,7 +108,25 @@ impl Link {
         deadline: Instant,
         done: impl FnOnce(Answer) + Send + 'static,
     ) {
-        let call = OpenCall::new(request.into(), deadline, Box::new(done));
+        self.submit(OpenCall::new(request.into(), deadline, Box::new(done)));
+    }
+
+    /// Like [`Self::send`], and no conversation that begins later overtakes it.
+    pub fn send_ahead(
+        &self,
+        request: Request,
+        deadline: Instant,
+        done: impl FnOnce(Answer) + Send + 'static,
+    ) {
+        let ahead = self.ahead.clone();
+        ahead.fetch_add(1, Ordering::SeqCst);
+        self.send(request, deadline, move |answer| {
+            done(answer);
+            ahead.fetch_sub(1, Ordering::SeqCst);
+        });
+    }
+
+    fn submit(&self, call: OpenCall) {
         match self.actor.try_send(call) {
             Ok(()) => {}
             Err(SendError::Full(call)) => (call.done)(Err(too_many_calls())),

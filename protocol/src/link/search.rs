@@ -14,6 +14,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::FramedRead;
 
+use super::Reign;
 use crate::{Call, Reply, Request, Response, View};
 
 /// The call id of every [`Request::View`] that a link sends for itself.
@@ -41,13 +42,18 @@ pub(super) enum Sighting {
     Denied(String),
 }
 
-/// An endless series of attempts at `address`.
-pub(super) fn sightings(address: Address, greeter: Greeter) -> impl Stream<Item = Sighting> {
+/// An endless series of attempts at `address`, at least `least_pause` apart.
+pub(super) fn sightings(
+    address: Address,
+    greeter: Greeter,
+    least_pause: Duration,
+) -> impl Stream<Item = Sighting> {
     stream::unfold((None, 0u32), move |(open, attempts)| {
         let (address, greeter) = (address.clone(), greeter.clone());
         async move {
             if attempts > 0 {
-                sleep(if attempts < EAGER_ATTEMPTS { EAGER_PAUSE } else { PATIENT_PAUSE }).await;
+                let pause = if attempts < EAGER_ATTEMPTS { EAGER_PAUSE } else { PATIENT_PAUSE };
+                sleep(pause.max(least_pause)).await;
             }
             let asked = timeout(ATTEMPT_TIMEOUT, ask(&address, &greeter, open)).await;
             let (sighting, open) = match asked {
@@ -61,6 +67,19 @@ pub(super) fn sightings(address: Address, greeter: Greeter) -> impl Stream<Item 
             Some((sighting, (open, attempts.saturating_add(1))))
         }
     })
+}
+
+/// A non-blocking connection to `address`, if that serves under `reign`.
+pub(super) async fn open_line(
+    address: Address,
+    greeter: Greeter,
+    reign: Reign,
+) -> Option<std::net::TcpStream> {
+    let greeter = Greeter { role: Role::Line, ..greeter };
+    let (view, Connection { replies, calls }) =
+        timeout(ATTEMPT_TIMEOUT, ask(&address, &greeter, None)).await.ok()?.ok()?;
+    let socket = replies.into_inner().reunite(calls).ok()?.into_std().ok();
+    socket.filter(|_| view.serving && Reign::of(&view) == Some(reign))
 }
 
 async fn ask(

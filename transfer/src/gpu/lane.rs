@@ -32,7 +32,7 @@ const BLOCK_THREADS: u32 = 512;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 
 /// This many blocks fill PCIe, and leave the rest of the GPU to the model.
-const HOST_BLOCKS: u32 = 16;
+const HOST_BLOCKS: u32 = 12;
 
 /// The size of a lane's staging memory.
 pub(super) const STAGING_BYTES: u64 = 1 << 20;

@@ -53,7 +53,7 @@ const FIRST_GUESS: f32 = -3.5;
 const FORGETTING: f32 = 1e-6;
 
 /// The finer a distinction, the more evidence it takes.
-fn prior_variance(index: usize) -> f32 {
+const fn prior_variance(index: usize) -> f32 {
     let of_kind = index < VALUES * WEIGHTS_PER_VALUE;
     match (index.checked_sub(TRAIT_WEIGHTS), of_kind, index % WEIGHTS_PER_VALUE) {
         (Some(KIND_WEIGHTS..), ..) => 0.3,
@@ -63,6 +63,16 @@ fn prior_variance(index: usize) -> f32 {
         (None, false, _) => 0.003,
     }
 }
+
+/// The prior of each of [`terms`], which is the same for all profiles and bins.
+const PRIOR_VARIANCES: [f32; TERMS] = {
+    let (any, mut priors, mut at) = (terms([0; TRAITS], 0), [0.0; TERMS], 0);
+    while at < TERMS {
+        priors[at] = prior_variance(any[at]);
+        at += 1;
+    }
+    priors
+};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Weight {
@@ -90,12 +100,12 @@ impl Hazards {
         let variance: f32 = terms.iter().map(|&index| self.weights[index].variance).sum();
         let slope = chance * (1.0 - chance);
         let damping = 1.0 / (1.0 + variance * slope);
-        for index in terms {
+        for (index, prior) in terms.into_iter().zip(PRIOR_VARIANCES) {
             let weight = &mut self.weights[index];
             let gain = weight.variance * damping;
             weight.mean += gain * (returned - chance);
             weight.variance *= 1.0 - gain * slope;
-            weight.variance += (prior_variance(index) - weight.variance) * FORGETTING;
+            weight.variance += (prior - weight.variance) * FORGETTING;
         }
     }
 
@@ -125,14 +135,17 @@ impl Hazards {
 }
 
 /// The weights that add up to the log odds.
-fn terms(traits: [u8; TRAITS], bin: usize) -> [usize; TERMS] {
+const fn terms(traits: [u8; TRAITS], bin: usize) -> [usize; TERMS] {
     let mut terms = [0; TERMS];
     let span = 1 + bin / BINS_PER_HALF_SPAN;
-    for (number, value) in traits.into_iter().enumerate() {
-        let row = (number * VALUES + usize::from(value)) * WEIGHTS_PER_VALUE;
-        terms[3 * number..][..3].copy_from_slice(&[row, row + span, row + span + 1]);
+    let mut number = 0;
+    while number < TRAITS {
+        let (at, row) =
+            (3 * number, (number * VALUES + traits[number] as usize) * WEIGHTS_PER_VALUE);
+        (terms[at], terms[at + 1], terms[at + 2]) = (row, row + span, row + span + 1);
+        number += 1;
     }
-    terms[TERMS - 2] = TRAIT_WEIGHTS + usize::from(traits[0]) * BINS + bin;
+    terms[TERMS - 2] = TRAIT_WEIGHTS + traits[0] as usize * BINS + bin;
     terms[TERMS - 1] = TRAIT_WEIGHTS + KIND_WEIGHTS + bin;
     terms
 }

@@ -113,13 +113,22 @@ impl Reuse {
     }
 
     fn rank(&mut self, now: u64, parent: Option<Memo>, run: &mut [Touch], missed: usize) {
+        // Neighbours mostly share a profile, and with it all that follows from that.
+        let (mut planned, mut forecast) = (None::<(Profile, Plan, f32)>, None);
         profile::describe(now, parent, run, missed, |touch, profile, alike| {
-            let plan = self.plan(profile);
-            if let Some(blocks) = self.watch.see(now, touch.memo.print, profile, plan, alike) {
-                self.rent.bid(&self.hazards.forecast(profile, self.horizon_ticks), blocks);
+            if planned.take_if(|(of, ..)| *of != profile).is_some() {
+                forecast = None;
             }
-            let ticks = |bins: u8| bin_start(bins.into()).max(1) as f32;
-            touch.stay = (ticks(plan.bins) / ticks(plan.lru_bins)).max(SHORTEST_STAY);
+            let &mut (_, plan, stay) = planned.get_or_insert_with(|| {
+                let (plan, ticks) = (self.plan(profile), |bins: u8| bin_start(bins.into()).max(1));
+                let stay = ticks(plan.bins) as f32 / ticks(plan.lru_bins) as f32;
+                (profile, plan, stay.max(SHORTEST_STAY))
+            });
+            if let Some(blocks) = self.watch.see(now, touch.memo.print, profile, plan, alike) {
+                let foresee = || self.hazards.forecast(profile, self.horizon_ticks);
+                self.rent.bid(forecast.get_or_insert_with(foresee), blocks);
+            }
+            touch.stay = stay;
         });
     }
 

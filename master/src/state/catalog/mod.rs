@@ -33,6 +33,7 @@ pub use self::stored::{Mark, Standing};
 pub use self::stores::{Departed, Disk, Segment, Store, disk_footprint};
 use self::usage::Sign;
 pub use self::usage::Usage;
+use self::writers::Unannounced;
 pub use self::writers::{Write, Writer};
 use super::StateError;
 use super::record::{CLUSTER_VERSION, MediumId, Record, UnixMs, WriterId};
@@ -96,6 +97,7 @@ pub struct Catalog {
 
     // This master's own, and different on others.
     pub evictor: Evictor,
+    unannounced: Option<Unannounced>,
     pub absences: Absences,
     marks: Paged<Mark>,
     /// The footprints of all replicas wanted by objects under holds.
@@ -124,6 +126,7 @@ impl Catalog {
             expiries: BTreeSet::new(),
             orphans: 0,
             evictor,
+            unannounced: None,
             absences: Absences::default(),
             marks: Paged::default(),
             held_bytes: 0,
@@ -132,6 +135,7 @@ impl Catalog {
     }
 
     pub fn apply(&mut self, record: Record, space: Space) -> Result<(), StateError> {
+        self.announce();
         match record {
             Record::Founded { version, .. } if version > CLUSTER_VERSION => {
                 Err(StateError::ClusterVersion(version))

@@ -1,9 +1,9 @@
 //! The table of objects: a slab of copy-on-write pages, and an index by key.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use hashbrown::HashTable;
+use triomphe::Arc;
 
 use super::{Object, require};
 use crate::eviction::{NamespaceId, Slot};
@@ -80,6 +80,17 @@ impl Page {
     }
 }
 
+/// A page to write to, copied first if a snapshot shares it.
+fn own(page: &mut Arc<Page>) -> &mut Page {
+    /// Apart, so that a page's worth of stack is not set up for every write.
+    #[cold]
+    #[inline(never)]
+    fn copy(page: &mut Arc<Page>) -> &mut Page {
+        Arc::make_mut(page)
+    }
+    if page.is_unique() { Arc::get_mut(page).expect("it is ours alone") } else { copy(page) }
+}
+
 /// It has enough of the key's hash to move without reading the object.
 #[derive(Clone, Copy)]
 struct Indexed {
@@ -134,11 +145,17 @@ impl Objects {
 
     pub fn get_mut(&mut self, slot: Slot) -> Option<&mut Object> {
         let (page, at) = split(slot);
-        Arc::make_mut(self.pages.get_mut(page)?).cells[at].object.as_mut()
+        own(self.pages.get_mut(page)?).cells[at].object.as_mut()
     }
 
     pub fn find(&self, namespace: NamespaceId, hash: u64, key: &[u8]) -> Option<Slot> {
         self.find_where(hash, |found, object| object.namespace == namespace && found == key)
+    }
+
+    /// Whether `slot` has this key.
+    pub fn is_at(&self, slot: Slot, namespace: NamespaceId, key: &[u8]) -> bool {
+        self.entry(slot)
+            .is_some_and(|(found, object)| object.namespace == namespace && found == key)
     }
 
     /// An object that is filed under `hash` and that `matches`.
@@ -164,6 +181,7 @@ impl Objects {
         within.chain(self.end()..)
     }
 
+    #[inline(never)]
     pub fn grow_to(&mut self, end: Slot) -> Result<(), StateError> {
         require(u64::from(end) <= MAX_OBJECTS, "there are too many slots")?;
         let pages = self.pages.len()..end.div_ceil(PAGE_SLOTS) as usize;
@@ -184,8 +202,10 @@ impl Objects {
         let (number, at) = split(slot);
         require(number <= self.pages.len() && self.get(slot).is_none(), "a slot is not vacant")?;
         require(self.find(object.namespace, hash, key).is_none(), "a key is stored twice")?;
-        self.grow_to(slot + 1)?;
-        let page = Arc::make_mut(&mut self.pages[number]);
+        if number == self.pages.len() {
+            self.grow_to(slot + 1)?;
+        }
+        let page = own(&mut self.pages[number]);
         page.fill(at, key, object);
         if page.occupied == u128::MAX {
             self.pages_with_room.remove(&number);
@@ -201,7 +221,7 @@ impl Objects {
         let entry = self.index[shard(hash)].find_entry(spread(hash as u32), |it| it.slot == slot);
         entry.ok().expect("every object is in the index").remove();
         let (number, at) = split(slot);
-        let page = Arc::make_mut(&mut self.pages[number]);
+        let page = own(&mut self.pages[number]);
         if page.occupied == u128::MAX {
             self.pages_with_room.insert(number);
         }

@@ -7,7 +7,9 @@ use kvmesh_protocol::limits::MAX_KEY_BYTES;
 use kvmesh_protocol::{Absence, Pin, ReplicaId};
 use smallvec::SmallVec;
 
-use super::{Catalog, Object, Sign, charge, disk_footprint, footprint, need, require, shelf};
+use super::{
+    Catalog, Object, Sign, Usage, charge, disk_footprint, footprint, need, require, shelf,
+};
 use crate::eviction::{Arrival, Shelf, Slot};
 use crate::state::StateError;
 use crate::state::record::{MediumId, Replica};
@@ -108,9 +110,8 @@ impl Catalog {
             self.marks[slot] = mark;
             return;
         }
-        self.tally(slot, Sign::Minus);
         self.marks[slot] = mark;
-        self.tally(slot, Sign::Plus);
+        self.tally_protection(slot, old, mark);
         self.evictor.set_held(slot, mark.protects());
     }
 
@@ -211,6 +212,28 @@ impl Catalog {
         if let Some(disk) = self.disks.get_mut(&replica.medium) {
             disk.replicas.insert(replica.id(), slot);
         }
+    }
+
+    /// Moves an object between the totals that depend on its mark.
+    fn tally_protection(&mut self, slot: Slot, old: Mark, new: Mark) {
+        let object = self.objects.get(slot).expect("only objects are marked");
+        let &Object { size, wanted, pin, .. } = object;
+        let shift = |usage: &mut Usage, bytes| {
+            usage.tally(Sign::Minus, bytes, pin, old.protects());
+            usage.tally(Sign::Plus, bytes, pin, new.protects());
+        };
+        for medium in object.replicas.media() {
+            if let Some(segment) = self.segments.get_mut(&medium) {
+                shift(&mut segment.usage, footprint(size));
+            } else if let Some(disk) = self.disks.get_mut(&medium) {
+                shift(&mut disk.usage, disk_footprint(size));
+            }
+        }
+        let namespace = self.namespaces.get_mut(object.namespace).expect("it has objects");
+        shift(&mut namespace.usage, charge(size, wanted));
+        let held = |mark: Mark| if mark.holds > 0 { charge(footprint(size), wanted) } else { 0 };
+        Sign::Minus.shift(&mut self.held_bytes, held(old));
+        Sign::Plus.shift(&mut self.held_bytes, held(new));
     }
 
     /// Adds an object to every total and set that it belongs in, or takes it out of them.

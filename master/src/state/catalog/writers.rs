@@ -27,6 +27,14 @@ pub struct Writer {
     pub reserved_bytes: u64,
 }
 
+/// A commit's objects, of which the evictor does not know yet.
+pub struct Unannounced {
+    namespace: NamespaceId,
+    reservation: Arc<Reservation>,
+    /// Each with its slot, its key's hash and its position in the reservation.
+    stored: Vec<(Slot, u64, usize)>,
+}
+
 impl Catalog {
     pub(super) fn open_epoch(&mut self, writer: WriterId) -> Result<(), StateError> {
         self.counters.writer = self.counters.writer.max(writer.serial);
@@ -75,7 +83,10 @@ impl Catalog {
     ) -> Result<(), StateError> {
         let hasher = self.tally_reservation(writer, &reservation, Sign::Plus)?;
         for draft in reservation.drafts() {
-            self.being_written.insert(hasher.hash(&draft.key));
+            // The leader has noted them as it chose, to notice a key that comes twice.
+            if space == Space::Free {
+                self.being_written.insert(hasher.hash(&*draft.key));
+            }
             for replica in &draft.replicas {
                 require(!replica.on_disk(), "a put reserves a disk")?;
                 self.begin_writing(replica, draft.size, space)?;
@@ -100,9 +111,9 @@ impl Catalog {
         let hasher = self.tally_reservation(writer, &reservation, Sign::Minus)?;
         let namespace = need(self.namespaces.id(&reservation.namespace), "a namespace is unknown")?;
         let mut stored = Vec::with_capacity(outcomes.len());
-        for (item, &outcome) in reservation.items.iter().zip(outcomes) {
+        for (at, (item, &outcome)) in reservation.items.iter().zip(outcomes).enumerate() {
             let Some(draft) = item.draft() else { continue };
-            let hash = hasher.hash(&draft.key);
+            let hash = hasher.hash(&*draft.key);
             self.close_draft(writer, draft, hash, outcome);
             let Outcome::Stored(slot) = outcome else { continue };
             if self.objects.get(slot).is_some() {
@@ -114,20 +125,29 @@ impl Catalog {
             let (wanted, pin) = (reservation.replicas, reservation.pin);
             let object = Object { size, replicas, expires, namespace, wanted, pin };
             self.add_object(slot, hash, draft.key.as_bytes(), object)?;
-            stored.push((slot, hash, draft));
+            stored.push((slot, hash, at));
         }
-        self.announce(namespace, reservation.pin, &stored);
+        self.unannounced = Some(Unannounced { namespace, reservation, stored });
         Ok(())
     }
 
-    /// Tells the evictor of one commit's objects, each with its slot and its key's hash.
-    fn announce(&mut self, namespace: NamespaceId, pin: Pin, stored: &[(Slot, u64, &Draft)]) {
-        let hasher = self.namespaces[namespace].hasher;
-        let replicas = stored.iter().flat_map(|(_, _, draft)| &draft.replicas);
+    pub fn has_unannounced(&self) -> bool {
+        self.unannounced.is_some()
+    }
+
+    /// Tells the evictor of the last commit's objects. It must come before any other use of that.
+    pub fn announce(&mut self) {
+        let Some(Unannounced { namespace, reservation, stored }) = self.unannounced.take() else {
+            return;
+        };
+        let (hasher, pin) = (self.namespaces[namespace].hasher, reservation.pin);
+        let draft = |at: usize| reservation.items[at].draft().expect("only drafts are stored");
+        let replicas = stored.iter().flat_map(|&(.., at)| &draft(at).replicas);
         let shelves: Vec<Shelf> = replicas.map(|replica| shelf(replica.medium)).collect();
         let mut remaining = &shelves[..];
         let mut arrivals: Vec<Arrival> = Vec::with_capacity(stored.len());
-        for &(slot, key_hash, &Draft { size, parent, group, ref replicas, .. }) in stored {
+        for &(slot, key_hash, at) in &stored {
+            let &Draft { size, parent, group, ref replicas, .. } = draft(at);
             let parent = parent.and_then(|hash| match arrivals.last() {
                 Some(previous) if previous.key_hash == hash => Some(previous.slot),
                 _ => self.objects.find_where(hash, |key, object| {
@@ -151,7 +171,7 @@ impl Catalog {
     ) -> Result<(), StateError> {
         let hasher = self.tally_reservation(writer, reservation, Sign::Minus)?;
         for draft in reservation.drafts() {
-            self.close_draft(writer, draft, hasher.hash(&draft.key), outcome);
+            self.close_draft(writer, draft, hasher.hash(&*draft.key), outcome);
         }
         Ok(())
     }

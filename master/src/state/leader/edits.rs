@@ -21,7 +21,7 @@ impl State {
         check_keys(namespace, keys)?;
         let receipt = self.once(*id, |state| {
             let finder = Finder::new(state, namespace);
-            let edit_key = |key: &String| match finder.slot(state, key) {
+            let edit_key = |key| match finder.slot(state, key) {
                 Some(slot) => state.edit_object(slot, *edit),
                 None => Edited::Absent,
             };

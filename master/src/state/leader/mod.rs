@@ -1,5 +1,6 @@
 //! The leader's decisions, and what it knows beside the log.
 
+mod afterwork;
 mod edits;
 mod epochs;
 mod holds;
@@ -24,6 +25,7 @@ use fastrand::Rng;
 use kvmesh_protocol::wire::ClusterId;
 use kvmesh_protocol::{Refusal, ReplicaId, Request, Response, StoreId};
 
+use self::afterwork::AnsweredLookup;
 use self::holds::Holds;
 use self::members::Watch;
 pub use self::reads::Use;
@@ -79,6 +81,7 @@ pub struct Leader {
     /// Stores that may have new orders since this call began.
     stirred: BTreeSet<StoreId>,
 
+    answered_lookup: Option<AnsweredLookup>,
     holds: Holds,
     shields: BTreeMap<ReplicaId, Shield>,
     /// Objects that the evictor passes over because they are about to reach a disk.
@@ -107,6 +110,7 @@ impl Default for Leader {
             targets: None,
             pressed: BTreeSet::new(),
             stirred: BTreeSet::new(),
+            answered_lookup: None,
             holds: Holds::default(),
             shields: BTreeMap::new(),
             spared: BTreeSet::new(),
@@ -146,6 +150,7 @@ impl State {
     ///
     /// If a record that it decided may never commit, this state must be replaced by a reloaded one.
     pub fn step_down(&mut self) {
+        self.do_afterwork();
         self.release_all_holds();
         self.lower_shields(Duration::MAX);
         while let Some(&slot) = self.leader.spared.first() {
@@ -275,6 +280,7 @@ impl State {
 
     /// Advances the clock, if this master leads.
     fn begin_call(&mut self, now: Now) -> bool {
+        self.do_afterwork();
         let leader = &mut self.leader;
         leader.now += now.monotonic.saturating_sub(leader.last_call).min(LONGEST_GAP);
         leader.last_call = leader.last_call.max(now.monotonic);
@@ -285,6 +291,7 @@ impl State {
 
     fn end_call(&mut self) {
         while let Some(store) = self.leader.pressed.pop_first() {
+            self.do_afterwork();
             self.move_between_tiers(store);
         }
         self.send_orders();

@@ -68,7 +68,7 @@ impl State {
         }
         let namespace = self.open_namespace(&terms.namespace)?;
         let hasher = self.catalog.namespaces[namespace].hasher;
-        let hashes: Vec<u64> = objects.iter().map(|object| hasher.hash(&object.key)).collect();
+        let hashes: Vec<u64> = objects.iter().map(|object| hasher.hash(&*object.key)).collect();
         let stored: Vec<Option<Slot>> = (objects.iter().zip(&hashes))
             .map(|(object, &hash)| {
                 (!terms.replace).then(|| self.readable(namespace, hash, &object.key))?
@@ -254,7 +254,7 @@ impl State {
         let mut vacancies = catalog.objects.vacancies();
         let mut slot_for = |Draft { key, replicas, .. }: &Draft| {
             replicas.iter().find(|replica| catalog.has_medium(replica.medium))?;
-            match catalog.objects.find(namespace, hasher.hash(key), key.as_bytes()) {
+            match catalog.objects.find(namespace, hasher.hash(&**key), key.as_bytes()) {
                 // The first put wins, also if its disk has only now come back.
                 Some(slot) if !reservation.replace && self.standing(slot).is_readable() => None,
                 // A key keeps its slot, so that a listing meets it once.

@@ -1,21 +1,23 @@
 //! Locate, confirm, list and stat.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use kvmesh_protocol::limits::{
     MAX_KEYS_PER_CALL, MAX_KEYS_PER_REQUEST, check_count, check_key, check_name,
 };
 use kvmesh_protocol::{
-    Absence, Confirm, Found, List, Listed, Locate, Located, Location, ObjectInfo, Page, Purpose,
-    Refusal, ReplicaInfo, Response, Tier,
+    Absence, Confirm, Found, Keys, List, Listed, Locate, Located, Location, ObjectInfo, Page,
+    Purpose, Refusal, ReplicaInfo, Response, Tier,
 };
 use serde::{Deserialize, Serialize};
 
+use super::afterwork::{AnsweredLookup, Hit};
 use super::routes::Routes;
 use super::{Outcome, Proof};
 use crate::eviction::{NamespaceId, Slot};
 use crate::state::State;
-use crate::state::catalog::{KeyHasher, Mark, Object, Standing};
+use crate::state::catalog::{KeyHasher, Object, Standing};
 use crate::state::record::MediumId;
 
 /// The slots that one page of a listing looks at.
@@ -43,16 +45,18 @@ impl Uses {
     }
 }
 
-pub fn check_keys(namespace: &str, keys: &[String]) -> Result<(), Refusal> {
+pub fn check_keys(namespace: &str, keys: &Keys) -> Result<(), Refusal> {
     check_count("keys", keys.len(), MAX_KEYS_PER_REQUEST)?;
     check_name("namespace", namespace)?;
-    keys.iter().try_for_each(|key| check_key(key))
+    keys.iter().try_for_each(check_key)
 }
 
 /// Finds the keys of one namespace, which need not exist.
 pub struct Finder {
     namespace: Option<NamespaceId>,
     hasher: KeyHasher,
+    /// The slot after the last one found.
+    next: Cell<Slot>,
 }
 
 impl Finder {
@@ -60,12 +64,18 @@ impl Finder {
         Self {
             namespace: state.catalog.namespaces.id(namespace),
             hasher: KeyHasher::new(namespace),
+            next: Cell::new(Slot::MAX),
         }
     }
 
     /// The key's slot, whether or not its object can be read.
     pub fn slot(&self, state: &State, key: &str) -> Option<Slot> {
-        state.catalog.objects.find(self.namespace?, self.hasher.hash(key), key.as_bytes())
+        let (objects, namespace, key) = (&state.catalog.objects, self.namespace?, key.as_bytes());
+        // A prompt's blocks mostly got their slots in a row, and looking there misses no cache.
+        let guess = Some(self.next.get()).filter(|&slot| objects.is_at(slot, namespace, key));
+        let slot = guess.or_else(|| objects.find(namespace, self.hasher.hash(key), key))?;
+        self.next.set(slot + 1);
+        Some(slot)
     }
 
     /// The key's object if it can be read, or else why not.
@@ -97,11 +107,11 @@ impl State {
         let mut routes = Routes::default();
         let mut found = Vec::with_capacity(keys.len());
         let mut hits = Vec::with_capacity(keys.len());
-        for key in keys {
+        for key in keys.iter() {
             match finder.readable(self, key) {
                 Ok((slot, standing)) => {
                     let placed = placements && standing == Standing::InMemory;
-                    hits.push((slot, standing, placed));
+                    hits.push(Hit { slot, standing, placed });
                     found.push(match placed {
                         true => Found::At(self.location(slot, &mut routes)),
                         false => Found::Present(self.object(slot).size),
@@ -118,16 +128,16 @@ impl State {
             }
         }
         let missed = keys.len() - hits.len();
-        let counted = match purpose {
-            Purpose::Exists => hits.len(),
-            _ => self.use_hits(&hits, missed, *purpose == Purpose::Get),
-        };
-        self.count_lookups(namespace, counted, missed);
-        if let Some(hold) = hold {
-            self.hold(hold, hits.iter().map(|&(slot, ..)| slot));
-        }
-        let all_placed = missed == 0 && hits.iter().all(|&(.., placed)| placed);
+        let all_placed = missed == 0 && hits.iter().all(|hit| hit.placed);
         let proof = if all_placed { Proof::Nothing } else { Proof::Leadership };
+        let calls_up = hits.iter().any(|hit| hit.standing == Standing::OnDisk);
+        let (namespace, purpose, hold) = (namespace.clone(), *purpose, *hold);
+        self.leader.answered_lookup =
+            Some(AnsweredLookup { namespace, purpose, hold, hits, missed });
+        if calls_up {
+            // That makes records and orders, which belong to this call.
+            self.do_afterwork();
+        }
         Ok((Located { cluster: self.own_cluster(), found, routes: routes.into_list() }, proof))
     }
 
@@ -170,10 +180,10 @@ impl State {
         Page { entries, next: (next < end).then_some(next) }
     }
 
-    pub(super) fn stat(&self, namespace: &str, keys: &[String]) -> Outcome {
+    pub(super) fn stat(&self, namespace: &str, keys: &Keys) -> Outcome {
         check_keys(namespace, keys)?;
         let finder = Finder::new(self, namespace);
-        let describe = |key: &String| {
+        let describe = |key| {
             let (slot, _) = finder.readable(self, key)?;
             let &Object { size, ref replicas, expires, wanted, pin, .. } = self.object(slot);
             Ok(ObjectInfo {
@@ -214,25 +224,6 @@ impl State {
             uses.weight += slots.len() + 1;
             uses.unsent.push(Use { slots, missed });
         }
-    }
-
-    /// Counts the uses in a lookup or get, and calls its objects up from disk. Each hit says
-    /// whether the answer places it; if not, a get will follow, which is no second use.
-    fn use_hits(&mut self, hits: &[(Slot, Standing, bool)], missed: usize, is_get: bool) -> usize {
-        let mut used = Vec::with_capacity(hits.len());
-        for &(slot, standing, placed) in hits {
-            let mark = self.catalog.mark(slot);
-            if !(is_get && mark.looked_up) {
-                used.push(slot);
-            }
-            self.catalog.set_mark(slot, Mark { looked_up: !placed, ..mark });
-            if standing == Standing::OnDisk {
-                self.call_up(slot);
-            }
-        }
-        let count = used.len();
-        self.note_use(used, missed);
-        count
     }
 
     fn location(&self, slot: Slot, routes: &mut Routes) -> Location {

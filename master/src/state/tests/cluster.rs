@@ -22,20 +22,16 @@ pub fn keys(prefix: &str, numbers: std::ops::Range<u64>) -> Vec<String> {
 }
 
 pub fn terms() -> PutTerms {
-    PutTerms {
-        namespace: NAMESPACE.into(),
-        replicas: 1,
-        replace: false,
-        pin: Pin::None,
-        time_to_live: None,
-        near: String::new(),
-        avoid: Vec::new(),
-    }
+    PutTerms::plain(NAMESPACE)
 }
 
 pub fn objects(keys: &[String], size: u64) -> Vec<NewObject> {
-    let new =
-        |key: &String| NewObject { key: key.clone(), size, parent: Parent::Previous, group: None };
+    let new = |key: &String| NewObject {
+        key: key.as_str().into(),
+        size,
+        parent: Parent::Previous,
+        group: None,
+    };
     keys.iter().map(new).collect()
 }
 
@@ -302,7 +298,7 @@ impl Cluster {
     }
 
     pub fn edit(&mut self, keys: &[String], edit: Edit) -> Vec<Edited> {
-        let (id, namespace, keys) = (self.write_id(), NAMESPACE.into(), keys.to_vec());
+        let (id, namespace, keys) = (self.write_id(), NAMESPACE.into(), keys.iter().collect());
         match self.ask(Request::Edit(EditKeys { id, namespace, keys, edit })) {
             Response::Edited(outcomes) => outcomes,
             other => panic!("{other:?}"),
@@ -310,7 +306,7 @@ impl Cluster {
     }
 
     pub fn locate(&mut self, keys: &[String], purpose: Purpose, hold: Option<HoldFor>) -> Located {
-        let (namespace, keys) = (NAMESPACE.into(), keys.to_vec());
+        let (namespace, keys) = (NAMESPACE.into(), keys.iter().collect());
         match self.ask(Request::Locate(Locate { namespace, keys, purpose, hold })) {
             Response::Located(located) => located,
             other => panic!("{other:?}"),
@@ -334,7 +330,8 @@ impl Cluster {
     }
 
     pub fn stat(&mut self, key: &str) -> Result<ObjectInfo, Absence> {
-        match self.ask(Request::Stat { namespace: NAMESPACE.into(), keys: vec![key.into()] }) {
+        match self.ask(Request::Stat { namespace: NAMESPACE.into(), keys: Keys::from_iter([key]) })
+        {
             Response::Stats(mut stats) => stats.remove(0),
             other => panic!("{other:?}"),
         }

@@ -32,8 +32,12 @@ fn retries_get_the_same_answers_across_failovers() {
     let reserve = Reserve { id, terms: terms(), objects: objects(&keys("k", 0..2), BLOCK) };
     let commit = Commit { id, landings: vec![Landing::Landed, Landing::Unknown] };
     let id = cluster.stranger();
-    let edit =
-        EditKeys { id, namespace: NAMESPACE.into(), keys: keys("k", 0..2), edit: Edit::Remove };
+    let edit = EditKeys {
+        id,
+        namespace: NAMESPACE.into(),
+        keys: keys("k", 0..2).iter().collect(),
+        edit: Edit::Remove,
+    };
     for request in [Request::Reserve(reserve), Request::Commit(commit), Request::Edit(edit)] {
         let first = cluster.answer(request.clone());
         assert_eq!(first.gate, Gate { committed: true, read_index: false });

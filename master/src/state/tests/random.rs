@@ -24,7 +24,7 @@ impl Monkey {
     }
 
     pub fn step(&mut self) {
-        let (keys, namespace) = (self.keys(), self.namespace());
+        let (keys, namespace) = (self.keys().iter().collect(), self.namespace());
         let request = match self.rng.u8(..100) {
             0..30 => return self.put(),
             30..38 => return self.finish_put(),

@@ -15,7 +15,7 @@ fn only_placements_are_given_without_proof_of_leadership() {
         (2, LOOKUP, true),
         (2, Purpose::Exists, true),
     ] {
-        let (namespace, keys) = (NAMESPACE.into(), keys("k", 0..count));
+        let (namespace, keys) = (NAMESPACE.into(), keys("k", 0..count).iter().collect());
         let gate =
             cluster.answer(Request::Locate(Locate { namespace, keys, purpose, hold: None })).gate;
         assert_eq!((gate.read_index, gate.committed), (proved, false), "{count} {purpose:?}");
@@ -73,7 +73,7 @@ fn holds_cover_half_the_pool_and_the_oldest_gives_way() {
     let blocks = keys("k", 0..8);
     cluster.put(&blocks, BLOCK);
     let mut hold = |serial, range: std::ops::Range<usize>| {
-        let (keys, hold) = (blocks[range].to_vec(), hold_for(serial, SECOND));
+        let (keys, hold) = (blocks[range].iter().collect(), hold_for(serial, SECOND));
         cluster.ask(Request::Rehold(Rehold { namespace: NAMESPACE.into(), keys, hold }));
         (0..8).filter(|&at| cluster.stat(&blocks[at]).unwrap().held).collect::<Vec<_>>()
     };
