@@ -1,10 +1,13 @@
 //! Puts and removals: reserve, write, commit.
 
+use std::fmt;
 use std::time::Duration;
 
 use kvmesh_wire::Epoch;
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::limits::{MAX_KEYS_PER_CALL, check_count};
 use crate::{Key, Keys, Placements, Route, Shortage, StoreId, WriteId};
 
 /// How firmly an object resists eviction.
@@ -88,7 +91,29 @@ pub struct Reserve {
     /// What the objects have in common.
     pub terms: PutTerms,
     /// The objects, in prompt order.
+    #[serde(deserialize_with = "bounded")]
     pub objects: Vec<NewObject>,
+}
+
+/// An object takes fifty times its least encoding, so a count beyond any call is refused unread.
+fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<NewObject>, D::Error> {
+    struct Objects;
+
+    impl<'de> Visitor<'de> for Objects {
+        type Value = Vec<NewObject>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of objects")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+            let count = list.size_hint().unwrap_or(0);
+            check_count("keys", count, MAX_KEYS_PER_CALL).map_err(de::Error::custom)?;
+            Vec::deserialize(de::value::SeqAccessDeserializer::new(list))
+        }
+    }
+
+    deserializer.deserialize_seq(Objects)
 }
 
 /// The master's decision on one object.
@@ -177,4 +202,24 @@ pub struct KeepEpoch {
     pub epoch: Epoch,
     /// As in [`WriteId`].
     pub settled_below: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use kvmesh_wire::{ClusterId, codec};
+
+    use super::*;
+
+    #[test]
+    fn a_reserve_of_more_objects_than_any_call_has_is_not_decoded() {
+        let epoch = Epoch { cluster: ClusterId::from_bits(1), shard: 0, term: 1, serial: 1 };
+        let object = NewObject { key: "k".into(), size: 0, parent: Parent::None, group: None };
+        let reserve = Reserve {
+            id: WriteId { epoch, sequence: 0, settled_below: 0 },
+            terms: PutTerms::plain("default"),
+            objects: vec![object; MAX_KEYS_PER_CALL + 1],
+        };
+        let error = codec::decode::<Reserve>(&codec::encode(&reserve)).unwrap_err();
+        assert!(error.to_string().contains("exceed the limit"), "{error}");
+    }
 }

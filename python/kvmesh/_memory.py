@@ -43,8 +43,10 @@ def _cuda() -> Any:
 def _current_stream(device: int | None) -> int:
     if (borrowed := borrowed_streams.get()) is not None:
         return borrowed.get(device, 0)
-    cuda = _cuda()
-    return 0 if cuda is None else int(cuda.current_stream(device).cuda_stream)
+    if (cuda := _cuda()) is None:
+        return 0
+    # Given no device, torch first probes for every kind of accelerator.
+    return int(cuda.current_stream(cuda.current_device() if device is None else device).cuda_stream)
 
 
 def current_streams() -> dict[int | None, int]:

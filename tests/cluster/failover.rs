@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use kvmesh::{Client, PutOptions};
 
@@ -164,6 +165,22 @@ fn nothing_of_an_old_cluster_is_served_by_a_new_one_at_its_address() {
     cluster.wait_until_healthy(1);
     assert!(writer.put("key", b"new cluster").unwrap().written);
     assert_eq!(reader.get("key").unwrap(), b"new cluster");
+}
+
+#[test]
+fn a_reader_whose_calls_all_give_up_early_still_leaves_a_paused_leader() {
+    let cluster = Cluster::start(3, &["8MiB"]);
+    let reader = cluster.client().with_timeout(Duration::from_millis(80));
+    let leader = &cluster.masters[cluster.leader()];
+    leader.pause();
+    leader.wait_until_paused();
+    let read = || wait_until("an answer", || reader.exists(&["key"]) == [Ok(false)]);
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(read);
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    });
 }
 
 #[test]

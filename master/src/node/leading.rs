@@ -15,6 +15,8 @@ use crate::state::{Answer, Now, State};
 const REACH_TICKS: u64 = 20;
 /// A leader whose disk takes this long over one write makes way for another.
 const DISK_STALL_TICKS: u64 = 100;
+/// Heartbeats are this far apart while the log stands still. They are most of what idling costs.
+const QUIET_HEARTBEAT_TICKS: u64 = 2;
 /// The time that a successor has to catch up and win.
 const HANDOVER_TICKS: u64 = 20;
 
@@ -119,7 +121,9 @@ impl Node {
     }
 
     pub(super) fn tick_office(&mut self) {
+        let last_index = self.last_index();
         let Some(office) = &mut self.office else { return };
+        let is_quiet = office.recent_commit == last_index;
         (office.tick_due, office.changes_paused) = (true, false);
         if !self.is_new_in_office() && !self.group.has_quorum(|id| self.reaches(id)) {
             return self.resign("most of the masters do not answer");
@@ -130,7 +134,9 @@ impl Node {
         {
             return self.resign("the disk does not finish a write");
         }
-        self.raw.ping();
+        if !is_quiet || self.ticks.is_multiple_of(QUIET_HEARTBEAT_TICKS) {
+            self.raw.ping();
+        }
         self.tick_handover();
         self.promote_learner();
         self.share_recency();

@@ -264,7 +264,8 @@ impl Callers {
 
     /// How many are connected, and how many of their requests are open.
     pub fn counts(&self) -> (usize, usize) {
-        (self.connected.len(), self.open.len())
+        let callers = self.connected.values().filter(|caller| caller.role != Role::Line);
+        (callers.count(), self.open.len())
     }
 
     /// Whether to look at the sockets again without sleeping. Any other thread goes first, once the

@@ -86,6 +86,7 @@ impl LinkActor {
     fn tick(&mut self, context: &mut Context<Self>) {
         let now = Instant::now();
         self.alarm = None;
+        let overdue_at = self.open.values().map(|call| call.overdue_at).min();
         let expired: Vec<_> = self.open.extract_if(.., |_, call| call.deadline <= now).collect();
         for (_, call) in expired {
             (call.done)(Err(self.why_unanswered()));
@@ -94,7 +95,7 @@ impl LinkActor {
         if let Some(deadline) = self.open.values().map(|call| call.deadline).min() {
             self.tick_by(deadline, context);
         }
-        self.watch_leader(self.open.values().map(|call| call.overdue_at).min(), context);
+        self.watch_leader(overdue_at, context);
     }
 
     /// Ticks come only when something may be due, since a cluster has thousands of idle links.
@@ -361,7 +362,7 @@ impl Handler<OpenCall> for LinkActor {
             return (call.done)(Err(too_many_calls()));
         }
         self.last_id += 1;
-        self.tick_by(call.deadline.min(call.overdue_at), context);
+        self.tick_by(call.overdue_at, context);
         let request = call.request.clone();
         self.open.insert(self.last_id, call);
         self.transmit(self.last_id, request, context);

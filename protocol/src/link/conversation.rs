@@ -28,7 +28,7 @@ enum Stage {
 }
 
 /// Requests that one thread makes and waits for, all under one deadline. They reach the leader in
-/// order.
+/// order, but one that is left unanswered may reach it after those of later conversations.
 pub struct Conversation<'a> {
     link: &'a Link,
     deadline: Instant,
@@ -54,8 +54,10 @@ impl Link {
 impl Conversation<'_> {
     /// Sends `request` without waiting.
     pub fn send(&mut self, request: Arc<Request>) -> Asked {
+        // Read first, so that a pause while sending counts towards the age of a write.
+        let sent_at = Instant::now();
         let stage = match self.line.as_mut().map(|line| line.send(request.clone())) {
-            Some(Ok(id)) => Stage::OnLine { id, request, sent_at: Instant::now() },
+            Some(Ok(id)) => Stage::OnLine { id, request, sent_at },
             // No whole frame has left, so this is still the request's first sending.
             _ => {
                 self.leave_line();
@@ -118,6 +120,9 @@ impl Conversation<'_> {
     /// A leader that is merely slow is not sent everything twice. The link finds out which it is.
     fn bear_silence(&mut self, sent_at: Instant) {
         let now = Instant::now();
+        if now >= self.deadline.min(sent_at + OVERDUE_AFTER) {
+            _ = self.link.actor.try_send(Concern);
+        }
         if now >= self.deadline {
             for (_, stage) in &mut self.open {
                 if let Stage::OnLine { .. } = stage {
@@ -127,8 +132,6 @@ impl Conversation<'_> {
             self.line = None;
         } else if now - sent_at >= GIVE_UP_AFTER {
             self.leave_line();
-        } else if now - sent_at >= OVERDUE_AFTER {
-            _ = self.link.actor.try_send(Concern);
         }
     }
 

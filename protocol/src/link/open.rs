@@ -27,7 +27,8 @@ impl OpenCall {
         done: Box<dyn FnOnce(Answer) + Send>,
     ) -> Self {
         let wait = if may_be_parked(&request) { Poll::LONGEST_WAIT } else { OVERDUE_AFTER };
-        let overdue_at = Instant::now() + wait;
+        // A call that gives up sooner must still have the leader looked at.
+        let overdue_at = deadline.min(Instant::now() + wait);
         Self { request, deadline, overdue_at, done, first_sent_at: None, resent: false }
     }
 

@@ -47,11 +47,12 @@ impl Pulse {
 
     /// What to do if the silence lasts, and when. `overdue_at` is the earliest of any open request.
     pub fn next(&self, overdue_at: Option<Instant>) -> (Step, Instant) {
-        match (self.pinged_at, overdue_at) {
-            (Some(pinged_at), _) => (Step::Search, pinged_at + self.patience),
-            (None, Some(at)) => (Step::Ping, at.max(self.heard_at + self.patience)),
-            (None, None) => (Step::Ping, self.heard_at + IDLE_PING_AFTER.max(self.patience)),
+        if let Some(pinged_at) = self.pinged_at {
+            return (Step::Search, pinged_at + self.patience);
         }
+        let idle = self.heard_at + IDLE_PING_AFTER;
+        let due = overdue_at.map_or(idle, |overdue_at| overdue_at.min(idle));
+        (Step::Ping, due.max(self.heard_at + self.patience))
     }
 
     /// The pause between two questions to another master, while this leader may only be slow.

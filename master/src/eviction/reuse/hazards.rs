@@ -66,6 +66,7 @@ const fn prior_variance(index: usize) -> f32 {
 
 /// The prior of each of [`terms`], which is the same for all profiles and bins.
 const PRIOR_VARIANCES: [f32; TERMS] = {
+    assert!(BINS.is_multiple_of(BINS_PER_HALF_SPAN), "the last span would reach into the next row");
     let (any, mut priors, mut at) = (terms([0; TRAITS], 0), [0.0; TERMS], 0);
     while at < TERMS {
         priors[at] = prior_variance(any[at]);
