@@ -5,6 +5,7 @@
 
 mod callers;
 mod introduction;
+mod linger;
 mod listener;
 mod peers;
 mod pipe;
@@ -170,7 +171,7 @@ impl Server {
             return self.end(Ok(()));
         }
         let is_busy = has_calls || has_work || self.node.has_afterwork();
-        self.is_scheduled = is_busy || self.callers.linger();
+        self.is_scheduled = is_busy || self.callers.linger.goes_on();
         if self.is_scheduled {
             // Sockets and timers get their turn first.
             let turn = tokio::task::yield_now().into_actor(self);

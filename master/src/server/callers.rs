@@ -15,6 +15,7 @@ use kvmesh_protocol::{Call, Join, Refusal, Reply, Request, Response, StoreId};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
+use super::linger::{Linger, Rhythm};
 use super::pipe::{Inbound, Outbox};
 use super::{Server, Shared, listener};
 use crate::metrics;
@@ -30,9 +31,6 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 const CALLS_PER_TURN: usize = 64;
 /// How long calls are served before heartbeats and answers get their turn.
 const SERVING_SLICE: Duration = Duration::from_millis(2);
-/// How long the thread stays awake after answering on a line. Such a caller is likely to ask again
-/// within it, and waking a thread takes longer than serving a call.
-const LINGER: Duration = Duration::from_micros(200);
 const MAX_PROBES: usize = 1024;
 const PROBE_TIME: Duration = Duration::from_secs(3);
 
@@ -42,7 +40,8 @@ struct Caller {
     outbox: Arc<Outbox>,
     /// Our end of its connection.
     local: Address,
-    role: Role,
+    /// Set if it is one of a busy client's further connections.
+    line: Option<Rhythm>,
     open: usize,
     stores: Vec<StoreId>,
 }
@@ -64,8 +63,7 @@ pub(super) struct Callers {
     /// The connection that carried each store's latest poll.
     polling: HashMap<StoreId, CallerId>,
     probes: usize,
-    awake_until: Option<Instant>,
-    has_had_turn: bool,
+    pub linger: Linger,
 }
 
 /// The calls that one connection has read. It reads no more until they are served.
@@ -125,7 +123,8 @@ impl Handler<CallerEvent> for Server {
     fn handle(&mut self, event: CallerEvent, context: &mut Context<Self>) {
         match event {
             CallerEvent::Connected(id, outbox, local, role) => {
-                let caller = Caller { outbox, local, role, open: 0, stores: Vec::new() };
+                let line = (role == Role::Line).then(Rhythm::default);
+                let caller = Caller { outbox, local, line, open: 0, stores: Vec::new() };
                 self.callers.connected.insert(id, caller);
             }
             CallerEvent::Calls(batch) => self.callers.waiting.push_back(batch),
@@ -186,6 +185,7 @@ impl Server {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
         caller.open += 1;
+        caller.line.iter_mut().for_each(|rhythm| rhythm.note_call(self.started + now.monotonic));
         callers.last_ticket += 1;
         let ticket = callers.last_ticket;
         let timed =
@@ -227,9 +227,8 @@ impl Server {
         let Some(open) = self.callers.open.remove(&ticket) else { return };
         let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
-        if caller.role == Role::Line {
-            (self.callers.awake_until, self.callers.has_had_turn) =
-                (Some(Instant::now() + LINGER), false);
+        if let Some(rhythm) = &mut caller.line {
+            self.callers.linger = rhythm.note_answer(&response, Instant::now());
         }
         if let Some((operation, began)) = open.timed {
             self.timings.by_operation[operation].observe(began.elapsed().as_secs_f64());
@@ -264,18 +263,8 @@ impl Callers {
 
     /// How many are connected, and how many of their requests are open.
     pub fn counts(&self) -> (usize, usize) {
-        let callers = self.connected.values().filter(|caller| caller.role != Role::Line);
+        let callers = self.connected.values().filter(|caller| caller.line.is_none());
         (callers.count(), self.open.len())
-    }
-
-    /// Whether to look at the sockets again without sleeping. Any other thread goes first, once the
-    /// last answer has had its turn to leave.
-    pub fn linger(&mut self) -> bool {
-        self.awake_until.take_if(|until| Instant::now() >= *until);
-        if self.awake_until.is_some() && std::mem::replace(&mut self.has_had_turn, true) {
-            std::thread::yield_now();
-        }
-        self.awake_until.is_some()
     }
 
     fn note_poll(&mut self, id: CallerId, store: StoreId) {

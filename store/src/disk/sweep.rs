@@ -22,7 +22,7 @@ use crate::segments::Segments;
 /// The most that one read or write moves.
 const BUFFER_BYTES: usize = 2 << 20;
 /// Memory is hashed by way of a part of the buffer that stays in the cache.
-const HASHED_BYTES: u64 = 16 << 10;
+const HASHED_BYTES: u64 = 128 << 10;
 const BLOCK: usize = DISK_BLOCK_BYTES as usize;
 
 /// A job on its way through a sweep.
