@@ -261,6 +261,12 @@ impl Node {
         }
     }
 
+    /// Emits the writes and messages that are ready, so that they need not wait for a flush to
+    /// apply entries. A flush does this too.
+    pub fn hand_out(&mut self) {
+        self.process_ready();
+    }
+
     /// Does a bounded amount of work, and says whether there is more to do at once.
     pub fn flush(&mut self, now: Now) -> bool {
         if self.failure.is_some() {

@@ -160,12 +160,12 @@ impl Server {
         }
         self.node.do_afterwork();
         let has_calls = self.serve_calls();
+        self.node.hand_out();
+        self.perform_effects();
         let has_work = self.node.flush(self.now());
+        self.perform_effects();
         if let Some(error) = self.node.failure() {
             return self.end(Err(error.clone()));
-        }
-        while let Some(effect) = self.node.next_effect() {
-            self.perform(effect);
         }
         if self.node.has_left() {
             return self.end(Ok(()));
@@ -176,6 +176,14 @@ impl Server {
             // Sockets and timers get their turn first.
             let turn = tokio::task::yield_now().into_actor(self);
             context.spawn(turn.map(|(), it, context| it.work(context)));
+        }
+    }
+
+    fn perform_effects(&mut self) {
+        while self.node.failure().is_none()
+            && let Some(effect) = self.node.next_effect()
+        {
+            self.perform(effect);
         }
     }
 

@@ -4,6 +4,7 @@
 //! written. A sync of blocks that were written before takes less than half as long.
 
 use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use raft_engine::env::{DefaultFileSystem, FileSystem, Permission, WriteExt};
 
 type Handle = <DefaultFileSystem as FileSystem>::Handle;
 
+/// Enough for many syncs, and little enough not to hold up the one that writes it.
+const AHEAD_BYTES: usize = 256 << 10;
 /// Larger writes get larger pages in the kernel's cache, which make every later sync slower.
 const STEP_BYTES: usize = 16 << 10;
 
@@ -42,32 +45,49 @@ impl FileSystem for Zeroing {
     }
 
     fn new_writer(&self, handle: Arc<Handle>) -> io::Result<Writer> {
-        Ok(Writer { file: DefaultFileSystem.new_writer(handle.clone())?, handle })
+        Ok(Writer { file: DefaultFileSystem.new_writer(handle.clone())?, handle, fresh: 0..0 })
     }
 }
 
 pub struct Writer {
     file: <DefaultFileSystem as FileSystem>::Writer,
     handle: Arc<Handle>,
+    /// The end of the file, as far as it is reserved and has never been written.
+    fresh: Range<usize>,
+}
+
+impl Writer {
+    /// To be called when data has been written up to `end`.
+    fn zero_after(&mut self, end: usize) -> io::Result<()> {
+        if end >= self.fresh.start {
+            self.fresh.start = self.fresh.end.min(end + AHEAD_BYTES).max(end);
+            for at in (end..self.fresh.start).step_by(STEP_BYTES) {
+                self.handle.write(at, &[0; STEP_BYTES][..STEP_BYTES.min(self.fresh.start - at)])?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl WriteExt for Writer {
     fn truncate(&mut self, offset: usize) -> io::Result<()> {
+        self.fresh = 0..0;
         self.file.truncate(offset)
     }
 
-    /// It is asked only for ranges past all that was written.
     fn allocate(&mut self, offset: usize, size: usize) -> io::Result<()> {
         self.file.allocate(offset, size)?;
-        let (zeros, end) = ([0; STEP_BYTES], offset + size);
-        let fill = |at| self.handle.write(at, &zeros[..STEP_BYTES.min(end - at)]).map(drop);
-        (offset..end).step_by(STEP_BYTES).try_for_each(fill)
+        self.fresh = offset..offset + size;
+        Ok(())
     }
 }
 
 impl Write for Writer {
+    /// The log is only appended to, so nothing that counts lies beyond a write.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        let written = self.file.write(bytes)?;
+        let end = self.file.stream_position()?;
+        self.zero_after(end as usize).map(|()| written)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -152,6 +152,13 @@ impl Objects {
         self.find_where(hash, |found, object| object.namespace == namespace && found == key)
     }
 
+    /// Brings the index's places for these hashes into the cache. Their misses overlap here, where
+    /// a loop with more work in it would wait for each in turn.
+    pub fn warm(&self, hashes: &[u64]) {
+        let probe = |&hash: &u64| self.index[shard(hash)].iter_hash(spread(hash as u32)).next();
+        std::hint::black_box(hashes.iter().filter_map(probe).count());
+    }
+
     /// Whether `slot` has this key.
     pub fn is_at(&self, slot: Slot, namespace: NamespaceId, key: &[u8]) -> bool {
         self.entry(slot)

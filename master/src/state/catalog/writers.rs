@@ -8,7 +8,7 @@ use kvmesh_protocol::{Absence, Pin};
 use super::{Catalog, KeyHasher, Object, Sign, Space, charge, footprint, need, require, shelf};
 use crate::eviction::{Arrival, NamespaceId, Shelf, Slot};
 use crate::state::StateError;
-use crate::state::record::{Draft, Outcome, Receipt, Reservation, UnixMs, WriterId};
+use crate::state::record::{Draft, Item, Outcome, Receipt, Reservation, UnixMs, WriterId};
 
 #[derive(Clone)]
 pub enum Write {
@@ -110,10 +110,13 @@ impl Catalog {
         };
         let hasher = self.tally_reservation(writer, &reservation, Sign::Minus)?;
         let namespace = need(self.namespaces.id(&reservation.namespace), "a namespace is unknown")?;
+        let hash = |item: &Item| item.draft().map_or(0, |draft| hasher.hash(&*draft.key));
+        let hashes: Vec<u64> = reservation.items.iter().map(hash).collect();
+        self.objects.warm(&hashes);
         let mut stored = Vec::with_capacity(outcomes.len());
         for (at, (item, &outcome)) in reservation.items.iter().zip(outcomes).enumerate() {
             let Some(draft) = item.draft() else { continue };
-            let hash = hasher.hash(&*draft.key);
+            let hash = hashes[at];
             self.close_draft(writer, draft, hash, outcome);
             let Outcome::Stored(slot) = outcome else { continue };
             if self.objects.get(slot).is_some() {

@@ -69,6 +69,7 @@ impl State {
         let namespace = self.open_namespace(&terms.namespace)?;
         let hasher = self.catalog.namespaces[namespace].hasher;
         let hashes: Vec<u64> = objects.iter().map(|object| hasher.hash(&*object.key)).collect();
+        self.catalog.objects.warm(&hashes);
         let stored: Vec<Option<Slot>> = (objects.iter().zip(&hashes))
             .map(|(object, &hash)| {
                 (!terms.replace).then(|| self.readable(namespace, hash, &object.key))?
