@@ -26,6 +26,8 @@ const OBJECT_BYTES: usize = 2 * MIB;
 const THREAD_COUNTS: [usize; 3] = [1, 4, 8];
 const DEMOTED_WITHIN: Duration = Duration::from_secs(120);
 
+type FileIo = fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>;
+
 pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let parent = args.disk_dir.as_ref().context("--disk-dir is missing")?;
     let directory = TempDir::with_prefix_in("kvmesh-", parent)
@@ -115,11 +117,7 @@ fn demote(client: &Client, keys: &[String], values: &[u8], memory: usize) -> Res
 }
 
 /// The time that each of [`THREAD_COUNTS`] takes to `act` on all of `memory`, an object at a time.
-fn time_passes(
-    memory: &Region,
-    file: &File,
-    act: fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>,
-) -> io::Result<Vec<Duration>> {
+fn time_passes(memory: &Region, file: &File, act: FileIo) -> io::Result<Vec<Duration>> {
     let pass = |threads| {
         let (next, started) = (AtomicU64::new(0), Instant::now());
         let work = || {

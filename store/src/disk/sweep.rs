@@ -25,6 +25,9 @@ const BUFFER_BYTES: usize = 2 << 20;
 const HASHED_BYTES: u64 = 128 << 10;
 const BLOCK: usize = DISK_BLOCK_BYTES as usize;
 
+/// [`Region::read_file`] or [`Region::write_file`].
+type FileIo = fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>;
+
 /// A job on its way through a sweep.
 pub struct Passage<'a> {
     pub job: &'a Job,
@@ -195,7 +198,7 @@ impl Sweeper {
     /// False if the stretch has to go through the buffer, which also deals with a disk's errors.
     fn move_in_place(
         &mut self,
-        act: fn(&Region, BorrowedFd, u64, &[(u64, u64)]) -> io::Result<()>,
+        act: FileIo,
         stretch: &Stretch,
         files: &Files,
         segments: &Segments,
