@@ -124,6 +124,8 @@ fn a_writer_paused_until_it_is_given_up_harms_no_other_key() {
         // Given room, the writer carries on under a new epoch.
         client.remove(&others);
         writer.line("stored");
+        // A replace that began in the full pool has evicted the object before it.
+        wait_until("the writer's key", || client.exists(&["slow"]) == [Ok(true)]);
         assert_stored(&client, &["slow".to_owned()], LARGE);
     }
 }
