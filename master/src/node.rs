@@ -39,8 +39,8 @@ pub(crate) use self::vitals::Vitals;
 use crate::state::{Now, Snapshot, State};
 use crate::{MasterConfig, MasterError};
 
-/// The time between calls of [`Node::tick`], and so between a busy leader's heartbeats. Timeouts count ticks, and
-/// missed ticks are not made up, so a master that was itself stalled blames nobody.
+/// The time between calls of [`Node::tick`], and so between a busy leader's heartbeats. Timeouts
+/// count ticks, and missed ticks are not made up, so a master that was itself stalled blames nobody.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
 const MAX_APPEND_BYTES: u64 = 256 << 10;

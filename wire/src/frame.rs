@@ -63,9 +63,13 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
 
 /// The first frame's body and the bytes that the frame takes, once all of it is in `bytes`.
 pub fn first(bytes: &[u8]) -> io::Result<Option<(&[u8], usize)>> {
-    let Some((header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
-    let length = within_limit(u32::from_le_bytes(*header) as usize)?;
-    Ok(rest.get(..length).map(|body| (body, HEADER_BYTES + length)))
+    Ok(first_end(bytes)?.and_then(|end| Some((bytes.get(HEADER_BYTES..end)?, end))))
+}
+
+/// Where the first frame will end, once its header is in `bytes`.
+fn first_end(bytes: &[u8]) -> io::Result<Option<usize>> {
+    let Some(header) = bytes.first_chunk() else { return Ok(None) };
+    Ok(Some(HEADER_BYTES + within_limit(u32::from_le_bytes(*header) as usize)?))
 }
 
 /// Splits an async stream into frames, each ready for [`codec::decode`].
@@ -77,15 +81,14 @@ impl Decoder for Splitter {
     type Error = io::Error;
 
     fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Bytes>> {
-        let Some(header) = buffer.first_chunk() else { return Ok(None) };
-        let length = within_limit(u32::from_le_bytes(*header) as usize)?;
-        let missing = (HEADER_BYTES + length).saturating_sub(buffer.len());
+        let Some(end) = first_end(buffer)? else { return Ok(None) };
+        let missing = end.saturating_sub(buffer.len());
         if missing > 0 {
             buffer.reserve(missing.min(GROWTH_BYTES));
             return Ok(None);
         }
         buffer.advance(HEADER_BYTES);
-        Ok(Some(buffer.split_to(length).freeze()))
+        Ok(Some(buffer.split_to(end - HEADER_BYTES).freeze()))
     }
 }
 

@@ -98,6 +98,10 @@ struct Indexed {
     print: u32,
 }
 
+fn named(namespace: NamespaceId, key: &[u8]) -> impl Fn(&[u8], &Object) -> bool {
+    move |found, object| object.namespace == namespace && found == key
+}
+
 fn spread(print: u32) -> u64 {
     u64::from(print) << 32 | u64::from(print)
 }
@@ -149,7 +153,7 @@ impl Objects {
     }
 
     pub fn find(&self, namespace: NamespaceId, hash: u64, key: &[u8]) -> Option<Slot> {
-        self.find_where(hash, |found, object| object.namespace == namespace && found == key)
+        self.find_where(hash, named(namespace, key))
     }
 
     /// Brings the index's places for these hashes into the cache. Their misses overlap here, where
@@ -161,8 +165,7 @@ impl Objects {
 
     /// Whether `slot` has this key.
     pub fn is_at(&self, slot: Slot, namespace: NamespaceId, key: &[u8]) -> bool {
-        self.entry(slot)
-            .is_some_and(|(found, object)| object.namespace == namespace && found == key)
+        self.entry(slot).is_some_and(|(found, object)| named(namespace, key)(found, object))
     }
 
     /// An object that is filed under `hash` and that `matches`.
@@ -188,6 +191,7 @@ impl Objects {
         within.chain(self.end()..)
     }
 
+    /// Not inlined, or its blank page would take stack in every insert.
     #[inline(never)]
     pub fn grow_to(&mut self, end: Slot) -> Result<(), StateError> {
         require(u64::from(end) <= MAX_OBJECTS, "there are too many slots")?;
