@@ -1,1 +1,5 @@
 """Connectors for serving engines: `lmcache`, `sglang` and `vllm`. Each imports its engine."""
+
+from kvmesh.connectors._identity import explain
+
+__all__ = ["explain"]

@@ -1,19 +1,19 @@
 """The store as a serving engine sees it: a cache whose every fault is a quick, logged miss."""
 
-import hashlib
-import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kvmesh._client import Client
-from kvmesh._memory import Scattered
-from kvmesh._native import Lookup, Pieces
-from kvmesh._results import Results
+from kvmesh._memory import Integers, Scattered
+from kvmesh._native import Cancel, Lookup, Pieces
+from kvmesh._results import ObjectInfo, Results
 from kvmesh._settings import Settings, duration
+from kvmesh._workers import Workers
+from kvmesh.connectors import _identity
 from kvmesh.errors import (
     ClosedError,
     DeniedError,
@@ -28,15 +28,26 @@ T = TypeVar("T")
 
 log = logging.getLogger("kvmesh.connectors")
 
-SETTINGS = frozenset({*Settings.__annotations__, "master", "memory", "replicas", "lookup_timeout"})
+SETTINGS = frozenset(
+    {*Settings.__annotations__, "master", "memory", "replicas", "lookup_timeout", "identity"}
+)
 MAX_KEYS_PER_CALL = 131_072
 
 _DEFAULT_TIMEOUT = "10s"
 _DEFAULT_LOOKUP_TIMEOUT = "1s"
 _PROBE_PAUSE_SECONDS = 0.2
 _QUIET_SECONDS = 5.0
+# A namespace's facts are an object like any other, so they are stored again now and then.
+_PUBLISH_SECONDS = 30.0
 # The version of what connectors store. Data of another version is never looked at.
-_FORMAT = 1
+_FORMAT = 2
+
+
+def log_through(engine: str) -> None:
+    """Hand our log records to the engine's logger of that name, with its level and handlers."""
+    log.parent = logging.getLogger(engine)
+    # This makes the logger forget the level that it had inherited.
+    log.setLevel(log.level)
 
 
 class Cache:
@@ -52,14 +63,23 @@ class Cache:
         if not replicas.isdecimal() or int(replicas) == 0:
             raise InvalidError(f"replicas: {replicas!r} is not a number of copies")
         self.replicas = int(replicas)
+        self.identity: str | None = given.pop("identity", None)
+        """The operator's name for the model, which stands in for its weights and settings."""
+        if self.identity is not None and not (isinstance(self.identity, str) and self.identity):
+            raise InvalidError(f'identity: {self.identity!r} is not a name such as "llama-8b-v2"')
         lookup_timeout = duration(
-            "lookup_timeout", given.pop("lookup_timeout", _DEFAULT_LOOKUP_TIMEOUT)
+            "lookup_timeout", given.pop("lookup_timeout", None) or _DEFAULT_LOOKUP_TIMEOUT
         )
+        assert lookup_timeout is not None
+        self.lookup_seconds = lookup_timeout.total_seconds()
         given.setdefault("timeout", os.environ.get("KVMESH_TIMEOUT") or _DEFAULT_TIMEOUT)
         self.client = Client(wait=False, **given)
         self._asking = self.client.with_options(timeout=lookup_timeout)
         self._probing = threading.Lock()
         self._quiet_until = 0.0
+        self._facts: dict[str, _identity.Facts] = {}
+        self._publish_at: dict[str, float] = {}
+        self._publisher = Workers("kvmesh-identity", 1)
         try:
             self._asking.ping()
         except DeniedError:
@@ -74,25 +94,50 @@ class Cache:
         return not self._probing.locked()
 
     def namespace(self, engine: str, model: str, **facts: object) -> str:
-        """Name the namespace of everything that decides what a block's bytes mean."""
-        described = json.dumps([_FORMAT, model, facts], sort_keys=True, default=str)
-        digest = hashlib.sha256(described.encode()).hexdigest()[:16]
-        return f"{self.client.namespace}/{engine}/{model[-128:]}/{digest}"
+        """Name the namespace of everything that decides what a block's bytes mean, and log it.
 
-    def space(self, namespace: str, stream: int | None = None) -> "Space":
-        """Open a namespace. GPU copies follow `stream`."""
-        return Space(
-            self,
-            self.client.with_options(namespace=namespace, stream=stream),
-            self._asking.with_options(namespace=namespace),
-        )
+        `model` shows in the name, so it must not be a path. `facts` may be nested.
+        """
+        model = self.identity or model
+        flat = _identity.flatten({"format": _FORMAT, "engine": engine, "model": model, **facts})
+        name = f"{self.client.namespace}/{engine}/{model[-128:]}/{_identity.digest(flat)}"
+        if name not in self._facts:
+            self._facts[name] = flat
+            log.info("kvmesh namespace %r comes from %s", name, _identity.describe(flat))
+            self.publish(name)
+        return name
 
-    def register(self, buffer: Scattered) -> None:
-        """Make a buffer fast to use. It still works if that fails."""
+    def differences(self, first: str, second: str) -> list[str]:
+        """Name the facts in which two results of `namespace` differ."""
+        return list(_identity.differences(self._facts[first], self._facts[second]))
+
+    def publish(self, namespace: str) -> None:
+        """Store a namespace's facts in the background, for `explain`, if that is due."""
+        if namespace not in self._facts or time.monotonic() < self._publish_at.get(namespace, 0):
+            return
+        self._publish_at[namespace] = time.monotonic() + _PUBLISH_SECONDS
+        client = self._asking.with_options(namespace=namespace, stream=0)
+        text = _identity.describe(self._facts[namespace]).encode()
+        # A failure needs no report: the blocks' own saves fail too.
+        self._publisher.submit(lambda: client.put(_identity.FACTS_KEY, text, pin="soft"))
+
+    def space(
+        self, namespace: str, stream: int | None = None, cancel: Cancel | None = None
+    ) -> "Space":
+        """Open a namespace. GPU copies follow `stream`, and `cancel` ends loads and saves."""
+        client = self.client.with_options(namespace=namespace, stream=stream)
+        if cancel is not None:
+            client = client._with_core(client._core.derive(cancel=cancel))
+        return Space(self, client, self._asking.with_options(namespace=namespace))
+
+    def register(self, buffer: Scattered) -> bool:
+        """Make a buffer fast to use, and say whether that worked. It is usable either way."""
         try:
             self.client.register(buffer)
         except KvmeshError as error:
             log.warning("kvmesh cannot register the KV buffer, so copies may be slow: %s", error)
+            return False
+        return True
 
     def note(self, errors: Iterable[KvmeshError]) -> None:
         """Log faults, and watch for the master's return if it may be gone."""
@@ -126,20 +171,40 @@ class Space:
     def __init__(self, cache: Cache, client: Client, asking: Client) -> None:
         self._cache, self._client, self._asking = cache, client, asking
 
-    def lookup(self, keys: Sequence[str], *, prefix: bool = True) -> Lookup | None:
-        """Find and hold keys, as far as one call can go. None is a fault."""
+    def _ask(self, question: Callable[[], T]) -> T | None:
         if not self._cache.is_up:
             return None
+        self._cache.publish(self._client.namespace)
         try:
-            return self._asking.lookup(keys[:MAX_KEYS_PER_CALL], prefix=prefix)
+            return question()
         except KvmeshError as error:
             self._cache.note([error])
             return None
 
-    def load(self, keys: Sequence[str], targets: Pieces, *, exact: bool = True) -> list[bool]:
+    def lookup(self, keys: Sequence[str], *, prefix: bool = True) -> Lookup | None:
+        """Find and hold keys, as far as one call can go. None is a fault."""
+        return self._ask(lambda: self._asking.lookup(keys[:MAX_KEYS_PER_CALL], prefix=prefix))
+
+    def exists(self, keys: Sequence[str]) -> list[bool] | None:
+        """Say which keys have objects, without holding or using them. None is a fault."""
+        return self._ask(lambda: self._asking.exists(keys))
+
+    def stat(self, keys: Sequence[str]) -> list[ObjectInfo | None]:
+        """Describe those objects that can be described."""
+        results = self._ask(lambda: self._asking.stat_many(keys))
+        return [None] * len(keys) if results is None else list(results.values)
+
+    def load(
+        self,
+        keys: Sequence[str],
+        targets: Pieces,
+        *,
+        exact: bool = True,
+        offsets: Integers | None = None,
+    ) -> list[bool]:
         """Say which keys arrived. With `exact`, an object that leaves room in its target is not
-        the block that was meant, and fails."""
-        results = self._client.get_many_into(keys, targets)
+        the block that was meant, and fails. `offsets` are those of `Client.get_many_into`."""
+        results = self._client.get_many_into(keys, targets, offsets=offsets)
         arrived = self._succeeded(results)
         if exact:
             sizes = zip(arrived, results.values, targets.sizes(), strict=True)
