@@ -78,6 +78,56 @@ def test_another_process_writes_into_a_gpu_tensor(transport):
 
 
 @needs_gpu
+@pytest.mark.parametrize("stream", ["default", "named"])
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_graph_capture_and_transfers_on_another_thread_both_succeed(cluster, transport, stream):
+    # In a new process, so that loading the kernels and page-locking fall within the capture.
+    script = """
+        import ctypes, sys, torch, kvmesh
+        from concurrent.futures import ThreadPoolExecutor
+
+        master, transport, named = sys.argv[1:]
+        source = torch.arange(3 << 20, dtype=torch.int32, device="cuda")
+        loaded, written = torch.zeros_like(source), torch.zeros_like(source)
+        pages, side = list(loaded.view(96, -1)), torch.cuda.Stream()
+        stream = side.cuda_stream if named == "named" else None
+        counter = torch.zeros(1, device="cuda").add_(1)
+
+        def use_kvmesh():
+            with kvmesh.Client(master, namespace=transport + named, transport=transport) as client:
+                client.with_options(stream=stream).put("a", source)
+                client.with_options(stream=stream).get_into("a", pages)
+            with kvmesh.transfer.Engine("127.0.0.1:0") as engine:
+                region = engine.register(written)
+                engine.peer(engine.address, stream=stream).write([source], [region.address])
+            allocator, word = ctypes.CDLL(kvmesh._native.__file__), ctypes.c_uint64
+            allocator.kvmesh_gpu_allocate.restype = word
+            assert (address := allocator.kvmesh_gpu_allocate(word(4096), 0, None))
+            allocator.kvmesh_gpu_free(word(address), word(4096), 0, None)
+
+        graph = torch.cuda.CUDAGraph()
+        with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph, capture_error_mode="global"):
+            counter.add_(1)
+            thread.submit(use_kvmesh).result()
+            counter.add_(1)
+        graph.replay()
+        print(counter.item(), torch.equal(source, loaded), torch.equal(source, written))
+    """
+    assert run_python(script, cluster.address, transport, stream) == "3.0 True True"
+
+
+@needs_gpu
+def test_a_call_on_a_stream_under_capture_is_refused_and_the_capture_survives(client):
+    counter, graph = torch.zeros(1, device="cuda").add_(1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter.add_(1)
+        with pytest.raises(kvmesh.InvalidError, match="being captured"):
+            client.put("a", counter)
+    graph.replay()
+    assert counter.item() == 2
+
+
+@needs_gpu
 def test_work_on_the_cpu_creates_no_cuda_context():
     script = """
         import torch, kvmesh

@@ -13,25 +13,23 @@ pub struct Buffer {
     device: u32,
     address: u64,
     length: u64,
-    vmm: Option<vmm::Mapping>,
+    /// A `cuMemAlloc` allocation: the buffer itself, or one byte beside VMM memory. Unmapping VMM
+    /// memory does not wait for the kernels that use it, and `cuCtxSynchronize` would invalidate a
+    /// graph capture on another thread. `cuMemFree` waits, and leaves the capture intact.
+    plain: u64,
+    _vmm: Option<vmm::Mapping>,
 }
 
 impl Buffer {
     /// Plain memory, as from `cudaMalloc`. Registered, it is reached over `nvlink`.
     pub fn new(device: u32, bytes: u64) -> Result<Self> {
-        Self::allocate(device, bytes, || {
-            let mut address = 0;
-            // SAFETY: the first argument is a place for the result.
-            unsafe { cu!(cuMemAlloc_v2(&mut address, bytes as usize)).map(|()| (address, None)) }
-        })
+        Self::allocate(device, bytes, || Ok(None))
     }
 
     /// VMM memory that can be shared by fabric handle where creating one succeeds, and by file
     /// descriptor otherwise. Registered, it is reached over `mnnvl`.
     pub fn shareable(device: u32, bytes: u64) -> Result<Self> {
-        Self::allocate(device, bytes, || {
-            vmm::allocate(device, bytes).map(|it| (it.address(), Some(it)))
-        })
+        Self::allocate(device, bytes, || vmm::allocate(device, bytes).map(Some))
     }
 
     /// The GPU that holds it.
@@ -68,29 +66,31 @@ impl Buffer {
     fn allocate(
         device: u32,
         length: u64,
-        allocate: impl FnOnce() -> Result<(u64, Option<vmm::Mapping>)>,
+        map_vmm: impl FnOnce() -> Result<Option<vmm::Mapping>>,
     ) -> Result<Self> {
         if length == 0 {
             return Err(Error::invalid("a GPU buffer needs a size of at least 1 byte"));
         }
-        let (address, vmm) = within(device, allocate).map_err(|error| {
+        let allocate = || {
+            let (vmm, mut plain) = (map_vmm()?, 0);
+            let plain_bytes = if vmm.is_some() { 1 } else { length as usize };
+            // SAFETY: the first argument is a place for the result.
+            unsafe { cu!(cuMemAlloc_v2(&mut plain, plain_bytes))? };
+            let address = vmm.as_ref().map_or(plain, vmm::Mapping::address);
+            Ok(Self { device, address, length, plain, _vmm: vmm })
+        };
+        let buffer = within(device, allocate).map_err(|error| {
             error.about(format_args!("cannot allocate {length} bytes on GPU {device}"))
         })?;
-        let buffer = Self { device, address, length, vmm };
         // SAFETY: the range was just allocated.
-        unsafe { Lane::take(device)?.zero(address, length)? };
+        unsafe { Lane::take(device)?.zero(buffer.address, length)? };
         Ok(buffer)
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours. VMM memory goes with its mapping, which does not wait.
-        let _ = within(self.device, || unsafe {
-            match self.vmm {
-                Some(_) => cu!(cuCtxSynchronize()),
-                None => cu!(cuMemFree_v2(self.address)),
-            }
-        });
+        // SAFETY: the allocation is ours. VMM memory is unmapped after this, with its field.
+        let _ = within(self.device, || unsafe { cu!(cuMemFree_v2(self.plain)) });
     }
 }

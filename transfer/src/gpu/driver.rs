@@ -1,10 +1,11 @@
-//! Calls into the CUDA driver that fail where `cudarc` alone would panic.
+//! The one way to call the CUDA driver. A missing library or function is an error, where `cudarc`
+//! alone would panic, and no call disturbs a CUDA graph capture in the host program.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -13,6 +14,7 @@ macro_rules! status {
     ($function:ident($($argument:expr),* $(,)?)) => {{
         static PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         if *PRESENT.get_or_init(|| $crate::gpu::driver::has(stringify!($function))) {
+            let _relaxed = $crate::gpu::driver::RelaxedCapture::enter();
             cudarc::driver::sys::$function($($argument),*)
         } else {
             cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
@@ -31,6 +33,35 @@ macro_rules! cu {
 }
 
 pub(super) use {cu, status};
+
+/// Puts this thread in relaxed stream capture mode, and restores its own mode when dropped.
+///
+/// While any thread captures a graph in global mode, as `torch.cuda.graph` does, the driver fails
+/// calls such as `cuMemAlloc` and `cuStreamSynchronize` on every thread that is not relaxed, and
+/// invalidates the capture. Even a relaxed thread must not call `cuCtxSynchronize`, or use a stream
+/// that is being captured.
+pub(super) struct RelaxedCapture(Option<CUstreamCaptureMode>);
+
+impl RelaxedCapture {
+    pub fn enter() -> Self {
+        Self(exchange_capture_mode(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        self.0.and_then(exchange_capture_mode);
+    }
+}
+
+/// Returns the previous mode, or `None` if nothing changed, as before `cuInit`.
+fn exchange_capture_mode(mut mode: CUstreamCaptureMode) -> Option<CUstreamCaptureMode> {
+    static PRESENT: OnceLock<bool> = OnceLock::new();
+    let present = *PRESENT.get_or_init(|| has("cuThreadExchangeStreamCaptureMode"));
+    // SAFETY: the function exists, and its argument is a valid mode that it overwrites.
+    let status = present.then(|| unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
+    (status == Some(CUresult::CUDA_SUCCESS)).then_some(mode)
+}
 
 fn is_installed() -> bool {
     static INSTALLED: OnceLock<bool> = OnceLock::new();

@@ -1,17 +1,20 @@
 //! The caller's CUDA streams.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{
+    CUcontext, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+};
 
 use super::Buffer;
 use super::device::{Current, Device, within};
 use super::driver::{self, check, cu, status};
-use crate::Result;
 use crate::patience::Patience;
 use crate::region::Place;
+use crate::{Error, Result};
 
 /// Handles up to this one name default streams, which belong to whichever context is current.
 const LAST_DEFAULT_STREAM: u64 = 2;
@@ -24,6 +27,8 @@ const INTERVAL: Duration = Duration::from_micros(50);
 pub(crate) struct Marker {
     context: CUcontext,
     event: CUevent,
+    /// False while the event has yet to be recorded on the legacy default stream.
+    recorded: Cell<bool>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -48,15 +53,46 @@ impl Marker {
             }
             let _current = Current::push(context)?;
             cu!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let marker = Self { context, event };
-            cu!(cuEventRecord(event, stream as CUstream))?;
+            let marker = Self { context, event, recorded: Cell::new(false) };
+            marker.try_record(stream as CUstream)?;
             Ok(Some(marker))
         }
+    }
+
+    /// Records the event, unless that would invalidate a graph capture. The legacy default stream
+    /// is unusable while a blocking stream is being captured, so [`Self::wait`] tries it again.
+    ///
+    /// # Safety
+    /// `stream` is a default stream or a live one, and the marker's context is current.
+    unsafe fn try_record(&self, stream: CUstream) -> Result<()> {
+        let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the caller's promise, and the second argument is a place for the result.
+        match unsafe { status!(cuStreamIsCapturing(stream, &mut capture)) } {
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(()),
+            status => check("cuStreamIsCapturing", status)?,
+        }
+        if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            return Err(Error::invalid(
+                "the CUDA stream is being captured, and a transfer cannot be part of a graph; \
+                 call outside the capture, or on another stream",
+            ));
+        }
+        // SAFETY: the caller's promise, and the event is ours.
+        unsafe { cu!(cuEventRecord(self.event, stream))? };
+        self.recorded.set(true);
+        Ok(())
     }
 
     pub fn wait(&self, patience: &Patience) -> Result<()> {
         // SAFETY: the context outlives the marker.
         let (_current, start) = (unsafe { Current::push(self.context)? }, Instant::now());
+        while !self.recorded.get() {
+            let waiting = "waiting for a CUDA graph capture that blocks the default stream";
+            patience.check().map_err(|error| error.about(waiting))?;
+            std::thread::sleep(INTERVAL);
+            // SAFETY: null is the legacy default stream of the context, which is current.
+            unsafe { self.try_record(null_mut())? };
+        }
         loop {
             // SAFETY: the event is ours.
             match unsafe { status!(cuEventQuery(self.event)) } {

@@ -67,6 +67,77 @@ fn transfers_follow_the_work_on_the_callers_stream() {
     });
 }
 
+/// Runs `work` while this thread captures a new stream in global mode, which must stay valid.
+fn while_capturing(flags: cuda::CUstream_flags, work: impl FnOnce(u64)) {
+    let (mut stream, mut graph) = (std::ptr::null_mut(), std::ptr::null_mut());
+    let global = cuda::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+    // SAFETY: the pointers are places for the results, and each handle is destroyed once.
+    in_context(|| unsafe {
+        cuda::cuStreamCreate(&mut stream, flags as u32).result().unwrap();
+        cuda::cuStreamBeginCapture_v2(stream, global).result().unwrap();
+        work(stream as u64);
+        let mut mode = global;
+        cuda::cuThreadExchangeStreamCaptureMode(&mut mode).result().unwrap();
+        assert_eq!(mode, global, "the thread's capture mode is restored");
+        cuda::cuStreamEndCapture(stream, &mut graph).result().expect("the capture is intact");
+        cuda::cuGraphDestroy(graph).result().unwrap();
+        cuda::cuStreamDestroy_v2(stream).result().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_graph_capture_survives_allocation_import_transfer_and_teardown() {
+    let _alone = MACHINE.write();
+    for setup in SETUPS {
+        println!("{setup:?}");
+        let setup = Setup { local: AllocatedGpu, ..setup };
+        let use_gpu = || {
+            round_trip(&mut Rig::new(setup), scatter(&[9 << 20, 70_000, 64], 16, 1));
+            drop([gpu::Buffer::new(0, 100).unwrap(), gpu::Buffer::shareable(0, 100).unwrap()]);
+        };
+        while_capturing(cuda::CUstream_flags::CU_STREAM_NON_BLOCKING, |_| {
+            std::thread::scope(|scope| scope.spawn(use_gpu).join().unwrap());
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_stream_that_a_capture_makes_unusable_is_left_alone() {
+    let _alone = MACHINE.write();
+    let mut rig = Rig::new(SETUPS[0]);
+    let (local, remote) = rig.pair(100);
+    let pieces = [Piece { local: local.region.address(), remote: 0, length: 100 }];
+    let (on_default, mut pending) = (Batch::write(remote.id, &pieces, soon()), None);
+    // SAFETY: the piece is in `local`, which outlives the transfers, as the stream does.
+    while_capturing(cuda::CUstream_flags::CU_STREAM_DEFAULT, |captured| unsafe {
+        let mut on_captured = on_default;
+        on_captured.stream = captured;
+        let refusal = rig.peer.transfer(&on_captured).unwrap_err();
+        assert!(refusal.to_string().contains("being captured"), "{refusal}");
+        let waiting = rig.peer.submit(Submission::default().with(&on_default).unwrap()).unwrap();
+        assert!(waiting.wait_until(Instant::now() + Duration::from_millis(100)).is_none());
+        pending = Some(waiting);
+    });
+    pending.unwrap().wait().unwrap();
+    assert_same(&rig.far.contents(remote), &value(1, 100));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn dropping_a_buffer_waits_for_queued_kernels() {
+    const KERNEL: Duration = Duration::from_millis(300);
+    let _alone = MACHINE.write();
+    let stream = gpu::Stream::new(0).unwrap();
+    for allocate in [gpu::Buffer::new, gpu::Buffer::shareable] {
+        let ([buffer, _neighbour], start) = ([100; 2].map(|it| allocate(0, it)), Instant::now());
+        stream.delay(KERNEL).unwrap();
+        drop(buffer.unwrap());
+        assert!(start.elapsed() > KERNEL / 2);
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_thread_without_a_device_works_and_is_left_without_one() {
