@@ -3,6 +3,7 @@
 
 mod address;
 pub mod codec;
+mod fork;
 pub mod frame;
 pub mod handshake;
 mod identity;
@@ -11,6 +12,7 @@ mod size;
 mod trust;
 
 pub use address::{Address, AddressError, Addresses};
+pub use fork::ForkGuard;
 pub use identity::{ClusterId, Epoch, Incarnation, RegionId, SHARD};
 pub use setting::{SettingError, host_name, parse_duration, parse_switch};
 pub use size::{Size, SizeError};
