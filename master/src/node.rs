@@ -12,6 +12,8 @@ mod log;
 mod logger;
 mod membership;
 mod message;
+#[cfg(test)]
+mod protocol_1_tests;
 mod ready;
 mod replica;
 mod snapshots;

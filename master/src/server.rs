@@ -9,6 +9,8 @@ mod linger;
 mod listener;
 mod peers;
 mod pipe;
+#[cfg(test)]
+mod protocol_1_tests;
 pub(crate) mod report;
 mod transfer;
 

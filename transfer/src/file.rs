@@ -51,7 +51,7 @@ impl Region {
         // the call and is never borrowed.
         let moved = unsafe { call(file.as_raw_fd(), vectors.as_ptr(), count, position as _) };
         match usize::try_from(moved) {
-            Ok(moved) if moved == vectors.iter().map(|it| it.iov_len).sum() => Ok(()),
+            Ok(moved) if moved == vectors.iter().map(|it| it.iov_len).sum::<usize>() => Ok(()),
             Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
             Err(_) => Err(io::Error::last_os_error()),
         }

@@ -46,6 +46,8 @@ mod notice;
 mod nvlink;
 mod patience;
 mod peer;
+#[cfg(test)]
+mod protocol_1_tests;
 pub mod rdma;
 mod region;
 mod route;

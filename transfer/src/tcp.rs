@@ -58,7 +58,7 @@ const MAX_IDLE_STREAMS: usize = 64;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+pub(crate) struct Header {
     direction: Direction,
     region: RegionId,
     ticket: Ticket,
@@ -68,7 +68,7 @@ struct Header {
     extents: SmallVec<[(u64, u64); 2]>,
 }
 
-type Verdict = Result<(), Refusal>;
+pub(crate) type Verdict = Result<(), Refusal>;
 
 pub(crate) struct Tcp;
 

@@ -20,7 +20,8 @@ use kvmesh_protocol::wire::ClusterId;
 use kvmesh_protocol::wire::codec::{DecodeError, Format};
 
 use self::catalog::{Catalog, Space};
-use self::leader::{Leader, Use};
+use self::leader::Leader;
+pub(crate) use self::leader::Use;
 use self::record::{Batch, ENTRY, Record};
 pub use self::settings::{EvictionPolicy, Settings};
 pub use self::snapshot::{Loader, Snapshot};

@@ -2,6 +2,8 @@
 //! copies. They differ in how memory is shared: `nvlink` by CUDA IPC, `mnnvl` as VMM memory.
 
 mod distant;
+#[cfg(test)]
+mod protocol_1_tests;
 mod share;
 
 use kvmesh_wire::codec;

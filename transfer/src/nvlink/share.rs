@@ -49,7 +49,7 @@ pub(super) enum Question {
 
 /// The allocations that a region lies in, which can only be shared whole.
 #[derive(Serialize, Deserialize)]
-struct Layout {
+pub(super) struct Layout {
     gpu: [u8; 16],
     /// How far into the first extent the region begins.
     lead: u64,

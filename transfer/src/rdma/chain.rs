@@ -202,11 +202,11 @@ mod tests {
                     let mut offset = request.remote.address;
                     for sge in &chain.sges[request.sges.clone()] {
                         let length = u64::from(sge.length);
-                        assert_eq!((sge.addr + length - 1) / chunk_bytes[0], sge.lkey.into());
+                        assert_eq!((sge.addr + length - 1) / chunk_bytes[0], u64::from(sge.lkey));
                         moved.push(slice(sge.addr as usize, offset as usize, length as usize));
                         offset += length;
                     }
-                    assert_eq!((offset - 1) / chunk_bytes[1], request.remote.key.into());
+                    assert_eq!((offset - 1) / chunk_bytes[1], u64::from(request.remote.key));
                     assert!(offset - request.remote.address <= terms.message_bytes.into());
                 }
                 recorded.extend(chain.slices);

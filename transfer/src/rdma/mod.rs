@@ -25,6 +25,8 @@ mod options;
 mod pins;
 #[cfg(feature = "rdma")]
 mod ports;
+#[cfg(all(test, feature = "rdma"))]
+mod protocol_1_tests;
 #[cfg(feature = "rdma")]
 mod rails;
 #[cfg(feature = "rdma")]
