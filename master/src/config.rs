@@ -1,13 +1,21 @@
 //! How a master is set up.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use kvmesh_protocol::wire::{Address, Trust};
 use kvmesh_protocol::{MasterId, Member};
 
-use crate::node::{MAX_MEMBERS, is_dialable};
 use crate::{MasterError, Settings};
+
+/// The most masters in a group, learners included.
+pub(crate) const MAX_MEMBERS: usize = 9;
+
+/// Whether another process could connect to `address`.
+pub(crate) fn is_dialable(address: &Address) -> bool {
+    address.port() != 0 && !address.host().parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
+}
 
 /// What [`Master::start`](crate::Master::start) needs.
 #[derive(Clone, Debug)]

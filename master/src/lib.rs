@@ -12,14 +12,17 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod catalog;
 mod config;
 mod error;
 pub mod eviction;
 mod http;
+mod leader;
 mod master;
 mod metrics;
-mod node;
+mod raft;
 mod server;
+mod settings;
 #[cfg(test)]
 mod sim;
 pub mod state;
@@ -30,4 +33,4 @@ pub use error::MasterError;
 #[doc(hidden)]
 pub use http::Door;
 pub use master::Master;
-pub use state::{EvictionPolicy, Settings};
+pub use settings::{EvictionPolicy, Settings};

@@ -30,9 +30,9 @@ use self::peers::Peers;
 use self::pipe::Budget;
 pub(crate) use self::report::Report;
 use crate::metrics::Timings;
-use crate::node::{Effect, Image, Input, Node, Recovered, TICK};
+use crate::raft::{Effect, Input, LoadedSnapshot, Node, Recovered, TICK};
 use crate::state::Now;
-use crate::storage::{DataDir, Disk, Identity, Job};
+use crate::storage::{DataDir, DiskWriter, Identity, Job};
 use crate::{MasterConfig, MasterError};
 
 /// Runs a master on this thread until it is stopped or fails.
@@ -59,7 +59,7 @@ pub(crate) fn run(
             Ok(input) => server.do_send(input),
             Err(error) => server.do_send(Fail(error)),
         };
-        let disk = dir.map(|dir| Disk::start(dir, timings.sync_seconds.clone(), report));
+        let disk = dir.map(|dir| DiskWriter::start(dir, timings.sync_seconds.clone(), report));
         let (ended, end) = oneshot::channel();
         on_start(context.run(Server {
             node,
@@ -88,9 +88,9 @@ fn recover(config: &mut MasterConfig) -> Result<(Option<DataDir>, Identity, Node
     }
     let (dir, identity, recovered) = match &config.data_dir {
         Some(path) => DataDir::open(path, config).map(|(dir, id, rest)| (Some(dir), id, rest))?,
-        None => (None, Identity::mint(config.id), Recovered::new(Image::initial(config))),
+        None => (None, Identity::mint(config.id), Recovered::new(LoadedSnapshot::initial(config))),
     };
-    if is_alone && recovered.image.point.group.len() > 1 {
+    if is_alone && recovered.snapshot.meta.group.len() > 1 {
         // The group knows better where the others reach us.
         config.peers.clear();
     }
@@ -129,7 +129,7 @@ struct Shared {
 /// time, and the disk one outcome for each job.
 pub(crate) struct Server {
     node: Node,
-    disk: Option<Disk>,
+    disk: Option<DiskWriter>,
     callers: Callers,
     peers: Peers,
     started: Instant,
@@ -196,12 +196,12 @@ impl Server {
             Effect::Redirect(view) => self.reply_to_all(&Response::View(view)),
             Effect::Disk(work) => self.submit(Job::Log(work)),
             Effect::SaveSnapshot(point, chunks) => self.submit(Job::Save(point, chunks)),
-            Effect::SendSnapshot { to, term, point, chunks } => {
-                self.send_snapshot(to, term, point, chunks);
+            Effect::SendSnapshot { to, term, meta, chunks } => {
+                self.send_snapshot(to, term, meta, chunks);
             }
             // With no thread to be had, it is dropped here after all.
             Effect::Discard(state) => _ = std::thread::Builder::new().spawn(|| drop(state)),
-            Effect::Regrouped => self.relink(),
+            Effect::GroupChanged => self.relink(),
         }
     }
 

@@ -62,7 +62,7 @@ pub(super) fn render(report: &Report) -> String {
 }
 
 fn master(mut metrics: Metrics<'_>, report: &Report) {
-    let is_ready = report.vitals.hindrance.is_none();
+    let is_ready = report.health.not_ready.is_none();
     metrics.gauge("ready", "Whether /readyz succeeds", is_ready.into());
     metrics.gauge("connections", "Connected clients and stores", report.connections as u64);
     metrics.gauge("open_requests", "Requests not yet answered", report.open_requests as u64);
@@ -78,17 +78,17 @@ fn master(mut metrics: Metrics<'_>, report: &Report) {
     );
 }
 
-fn raft(mut metrics: Metrics<'_>, Report { view, vitals, .. }: &Report) {
+fn raft(mut metrics: Metrics<'_>, Report { view, health, .. }: &Report) {
     for (name, help, value) in [
         ("term", "The current term", view.term),
         ("is_leader", "Whether this master leads and serves", view.serving.into()),
         ("has_leader", "Whether this master knows a leader", view.leader.is_some().into()),
-        ("last_index", "The last entry of the log", vitals.last_index),
-        ("commit_index", "The last entry known to be committed", vitals.commit_index),
-        ("applied_index", "The last committed entry in the catalog", vitals.applied_index),
-        ("log_memory_bytes", "The log kept in memory", vitals.log_bytes),
-        ("snapshot_index", "The last entry of the snapshot on disk", vitals.snapshot_index),
-        ("snapshot_bytes", "The size of the snapshot on disk", vitals.snapshot_bytes),
+        ("last_index", "The last entry of the log", health.last_index),
+        ("commit_index", "The last entry known to be committed", health.commit_index),
+        ("applied_index", "The last committed entry in the catalog", health.applied_index),
+        ("log_memory_bytes", "The log kept in memory", health.log_bytes),
+        ("snapshot_index", "The last entry of the snapshot on disk", health.snapshot_index),
+        ("snapshot_bytes", "The size of the snapshot on disk", health.snapshot_bytes),
     ] {
         metrics.gauge(name, help, value);
     }

@@ -18,8 +18,9 @@ use tokio::sync::oneshot;
 use super::linger::{Linger, Rhythm};
 use super::pipe::{Inbound, Outbox};
 use super::{Server, Shared, listener};
+use crate::config::is_dialable;
 use crate::metrics;
-use crate::node::{Input, Ticket, is_dialable};
+use crate::raft::{Input, RequestId};
 
 /// No request within the stated limits is longer, and decoding one that is could take much memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -56,8 +57,8 @@ struct Open {
 #[derive(Default)]
 pub(super) struct Callers {
     connected: HashMap<CallerId, Caller>,
-    open: HashMap<Ticket, Open>,
-    last_ticket: Ticket,
+    open: HashMap<RequestId, Open>,
+    last_ticket: RequestId,
     /// At most one batch from each connection, in turn.
     waiting: VecDeque<Batch>,
     /// The connection that carried each store's latest poll.
@@ -78,7 +79,7 @@ pub(super) enum CallerEvent {
     Connected(CallerId, Arc<Outbox>, Address, Role),
     Calls(Batch),
     Closed(CallerId),
-    Probed(Ticket, Arc<Request>, Result<(), Refusal>),
+    Probed(RequestId, Arc<Request>, Result<(), Refusal>),
 }
 
 pub(super) async fn serve(
@@ -203,7 +204,7 @@ impl Server {
     }
 
     /// Lets a store join only if it answers at the address that it advertises.
-    fn probe(&mut self, ticket: Ticket, request: Arc<Request>) {
+    fn probe(&mut self, ticket: RequestId, request: Arc<Request>) {
         if self.callers.probes >= MAX_PROBES {
             let busy = Refusal::Busy("too many stores are joining at once; retry".into());
             return self.reply(ticket, Response::Refused(busy));
@@ -223,7 +224,7 @@ impl Server {
         });
     }
 
-    pub(super) fn reply(&mut self, ticket: Ticket, mut response: Response) {
+    pub(super) fn reply(&mut self, ticket: RequestId, mut response: Response) {
         let Some(open) = self.callers.open.remove(&ticket) else { return };
         let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;

@@ -20,7 +20,8 @@ use super::introduction::{Introduction, Opening, Purpose, Verdict};
 use super::listener::{self, HANDSHAKE_TIME};
 use super::pipe::{Inbound, Outbox, read_one, write_one};
 use super::{Server, Shared, transfer};
-use crate::node::{Input, MAX_MEMBERS, PeerMessage, is_dialable};
+use crate::config::{MAX_MEMBERS, is_dialable};
+use crate::raft::{Input, PeerMessage};
 use crate::storage::{Identity, Job};
 
 /// Messages beyond it are dropped, and Raft sends them again.
@@ -128,7 +129,7 @@ impl Server {
             known.entry(*id).or_insert(*directory);
         }
         if known.len() > before {
-            self.submit(Job::Remember(self.peers.identity.clone()));
+            self.submit(Job::SaveIdentity(self.peers.identity.clone()));
         }
         Ok(())
     }

@@ -12,14 +12,14 @@ use tokio::sync::OnceCell;
 use super::pipe::{Budget, Inbound, write_one};
 use super::{Server, listener};
 use crate::metrics::Timings;
-use crate::node::Vitals;
+use crate::raft::Health;
 
 const LEADER_TIME: Duration = Duration::from_secs(1);
 
 /// One master at one moment.
 pub(crate) struct Report {
     pub view: View,
-    pub vitals: Vitals,
+    pub health: Health,
     pub connections: usize,
     pub open_requests: usize,
     pub timings: Timings,
@@ -41,7 +41,7 @@ impl Handler<Ask> for Server {
         let (connections, open_requests) = self.callers.counts();
         MessageResult(Report {
             view: self.node.view(),
-            vitals: self.node.vitals(),
+            health: self.node.health(),
             connections,
             open_requests,
             timings: self.timings.clone(),

@@ -12,7 +12,7 @@ use kvmesh_protocol::wire::{Address, frame};
 use super::introduction::{Introduction, Opening, Purpose};
 use super::listener::HANDSHAKE_TIME;
 use super::{Server, Shared};
-use crate::node::{Input, Point};
+use crate::raft::{Input, SnapshotMeta};
 use crate::state::Snapshot;
 use crate::storage::{Job, stream};
 
@@ -26,7 +26,7 @@ impl Server {
         &mut self,
         to: MasterId,
         term: u64,
-        point: Point,
+        point: SnapshotMeta,
         chunks: Snapshot,
     ) {
         let opening =
@@ -50,7 +50,7 @@ impl Server {
 fn send(
     address: &Address,
     opening: &Opening,
-    point: &Point,
+    point: &SnapshotMeta,
     chunks: Snapshot,
     shared: &Shared,
 ) -> io::Result<()> {

@@ -10,8 +10,9 @@ use raft::eraftpb::{Entry, HardState};
 
 use super::Bug;
 use super::world::{Caller, Event, Party, Wake, World, member};
-use crate::node::{
-    Append, DiskWork, Effect, Image, Input, Node, Point, Recovered, TICK, Ticket, apply_entry,
+use crate::raft::{
+    Append, DiskWork, Effect, Input, LoadedSnapshot, Node, Recovered, RequestId, SnapshotMeta,
+    TICK, apply_entry,
 };
 use crate::state::Snapshot;
 use crate::storage::stream;
@@ -63,13 +64,13 @@ pub struct Host {
     pub node: Option<Box<Node>>,
     run: u64,
     pub paused_until_ms: u64,
-    open: BTreeMap<Ticket, Caller>,
-    tickets: Ticket,
+    open: BTreeMap<RequestId, Caller>,
+    last_request_id: RequestId,
 }
 
-fn to_file(point: &Point, chunks: Snapshot) -> File {
+fn to_file(meta: &SnapshotMeta, chunks: Snapshot) -> File {
     let mut bytes = Vec::new();
-    stream::write(&mut bytes, point, chunks, || false).unwrap();
+    stream::write(&mut bytes, meta, chunks, || false).unwrap();
     bytes.into()
 }
 
@@ -113,7 +114,7 @@ impl Disk {
 }
 
 impl Host {
-    fn load(&self, file: &[u8]) -> Image {
+    fn load(&self, file: &[u8]) -> LoadedSnapshot {
         stream::read(file, io::sink(), &self.config.settings).unwrap()
     }
 
@@ -137,11 +138,12 @@ impl World {
         if self.random.u8(..16) > 0 {
             config.settings.eviction = EvictionPolicy::Lru;
         }
-        let Image { point, mut state, .. } = Image::initial(&config);
-        let files = [(point.index, to_file(&point, state.snapshot()))].into();
-        let disk = Disk { snapshot: point.index, files, ..Disk::default() };
+        let LoadedSnapshot { meta, mut state, .. } = LoadedSnapshot::initial(&config);
+        let files = [(meta.index, to_file(&meta, state.snapshot()))].into();
+        let disk = Disk { snapshot: meta.index, files, ..Disk::default() };
         let open = BTreeMap::new();
-        let host = Host { config, disk, node: None, run: 0, paused_until_ms: 0, open, tickets: 0 };
+        let host =
+            Host { config, disk, node: None, run: 0, paused_until_ms: 0, open, last_request_id: 0 };
         self.hosts.insert(id, host);
         self.start(id);
     }
@@ -149,7 +151,7 @@ impl World {
     pub fn start(&mut self, id: MasterId) {
         let Some(host) = self.hosts.get_mut(&id).filter(|host| host.node.is_none()) else { return };
         let recovered = Recovered {
-            image: host.load(&host.disk.files[&host.disk.snapshot]),
+            snapshot: host.load(&host.disk.files[&host.disk.snapshot]),
             hard_state: host.disk.hard_state.clone(),
             entries: host.disk.entries.clone(),
         };
@@ -193,9 +195,9 @@ impl World {
         }
         let input = match event {
             Event::Call(_, caller, request) => {
-                host.tickets += 1;
-                host.open.insert(host.tickets, caller);
-                node.request(host.tickets, &request, now);
+                host.last_request_id += 1;
+                host.open.insert(host.last_request_id, caller);
+                node.request(host.last_request_id, &request, now);
                 None
             }
             Event::Message { from, .. } if node.dismissed().contains(&from) => {
@@ -256,9 +258,9 @@ impl World {
             }
             Local::Received { from, term, file } => {
                 self.ledger.count("snapshots received");
-                let image = Box::new(host.load(&file));
-                host.disk.files.insert(image.point.index, file);
-                Some(Input::SnapshotReceived { from, term, image })
+                let snapshot = Box::new(host.load(&file));
+                host.disk.files.insert(snapshot.meta.index, file);
+                Some(Input::SnapshotReceived { from, term, snapshot })
             }
             Local::Reloaded { attempt, file, entries } => {
                 self.ledger.count("reloads");
@@ -279,7 +281,7 @@ impl World {
             let host = self.hosts.get_mut(&id).expect("it is running");
             match effect {
                 Effect::Send(to, message) => self.send(id, to, message),
-                Effect::Reply(ticket, response) => match host.open.remove(&ticket) {
+                Effect::Reply(request_id, response) => match host.open.remove(&request_id) {
                     Some(caller) => self.answer(id, caller, response),
                     None => assert!(matches!(response, Response::View(_)), "answered twice"),
                 },
@@ -293,21 +295,21 @@ impl World {
                     let ms = self.delay_ms();
                     self.locally(id, ms, Local::DiskDone);
                 }
-                Effect::SaveSnapshot(point, chunks) => {
+                Effect::SaveSnapshot(meta, chunks) => {
                     let ms = self.random.u64(1..300);
-                    self.locally(id, ms, Local::Saved(point.index, to_file(&point, chunks)));
+                    self.locally(id, ms, Local::Saved(meta.index, to_file(&meta, chunks)));
                 }
-                Effect::SendSnapshot { to, term, point, chunks } => {
+                Effect::SendSnapshot { to, term, meta, chunks } => {
                     let is_cut = self.cuts.contains(&(Party::Master(id), Party::Master(to)));
                     let (delivered, ms) = (!is_cut && !self.has_mishap(), self.random.u64(1..300));
                     if delivered {
-                        let file = to_file(&point, chunks);
+                        let file = to_file(&meta, chunks);
                         self.locally(to, ms, Local::Received { from: id, term, file });
                     }
                     let ms = ms + self.delay_ms();
                     self.locally(id, ms, Local::Sent { to, term, delivered });
                 }
-                Effect::Discard(_) | Effect::Regrouped => {}
+                Effect::Discard(_) | Effect::GroupChanged => {}
             }
         }
     }

@@ -10,7 +10,7 @@ use kvmesh_protocol::{MasterId, Member, Request, Response};
 use super::host::{Host, Local};
 use super::ledger::{Ledger, Write};
 use super::{Bug, STORM_MS};
-use crate::node::PeerMessage;
+use crate::raft::PeerMessage;
 use crate::state::Now;
 
 pub type TaskId = usize;

@@ -4,11 +4,6 @@
 //! requests into records, which it applies at once and hands out as log entries; the other masters
 //! apply those entries. Applying involves no policy, so any release can follow any other.
 
-mod catalog;
-mod leader;
-mod record;
-mod settings;
-mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -19,12 +14,11 @@ use kvmesh_protocol::Response;
 use kvmesh_protocol::wire::ClusterId;
 use kvmesh_protocol::wire::codec::{DecodeError, Format};
 
-use self::catalog::{Catalog, Space};
-use self::leader::Leader;
-pub(crate) use self::leader::Use;
-use self::record::{Batch, ENTRY, Record};
-pub use self::settings::{EvictionPolicy, Settings};
-pub use self::snapshot::{Loader, Snapshot};
+use crate::catalog::record::{Batch, ENTRY, Record};
+pub use crate::catalog::snapshot::{Loader, Snapshot};
+use crate::catalog::{Catalog, Space, snapshot};
+use crate::leader::{Leader, Use};
+pub use crate::settings::{EvictionPolicy, Settings};
 
 const RECENCY: Format = Format { name: "a batch of uses", version: 1 };
 
@@ -50,7 +44,7 @@ pub struct Gate {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     /// As given to [`State::handle`].
-    pub ticket: u64,
+    pub request_id: u64,
     /// What to send.
     pub response: Response,
     /// When to send it.
@@ -74,13 +68,13 @@ pub enum StateError {
 
 /// One master's catalog and, while it leads, what it knows beside the log.
 pub struct State {
-    settings: Settings,
-    catalog: Catalog,
-    leader: Leader,
+    pub(crate) settings: Settings,
+    pub(crate) catalog: Catalog,
+    pub(crate) leader: Leader,
     /// Records decided since the last entry was closed.
-    decided: Batch,
-    entries: VecDeque<Vec<u8>>,
-    answers: Vec<Answer>,
+    pub(crate) decided: Batch,
+    pub(crate) entries: VecDeque<Vec<u8>>,
+    pub(crate) answers: Vec<Answer>,
 }
 
 impl State {

@@ -1,6 +1,6 @@
 //! A snapshot as bytes, the same in a file and on a connection.
 //!
-//! Each block is its length, a checksum and its bytes. The first holds the [`Point`], behind the
+//! Each block is its length, a checksum and its bytes. The first holds the [`SnapshotMeta`], behind the
 //! format's version; the state's chunks follow; a length of all ones ends the stream. Every
 //! checksum is seeded with the one before, so blocks cannot be dropped or swapped unnoticed.
 
@@ -13,7 +13,7 @@ use kvmesh_protocol::wire::frame::MAX_FRAME_BYTES;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::MasterError;
-use crate::node::{Image, Point};
+use crate::raft::{LoadedSnapshot, SnapshotMeta};
 use crate::state::{Loader, Settings, StateError};
 
 const FORMAT: Format = Format { name: "a snapshot", version: 1 };
@@ -38,12 +38,12 @@ fn header(length: u32, checksum: u64) -> Vec<u8> {
 /// Writes a snapshot, and returns its size.
 pub(crate) fn write(
     mut out: impl Write,
-    point: &Point,
+    meta: &SnapshotMeta,
     chunks: impl Iterator<Item = Vec<u8>>,
     is_cancelled: impl Fn() -> bool,
 ) -> io::Result<u64> {
     let (mut checksum, mut bytes) = (0, HEADER_BYTES);
-    for block in [FORMAT.encode(point)].into_iter().chain(chunks) {
+    for block in [FORMAT.encode(meta)].into_iter().chain(chunks) {
         if is_cancelled() {
             return Err(io::Error::other("the master is stopping"));
         }
@@ -62,18 +62,18 @@ pub(crate) fn read(
     source: impl Read,
     copy: impl Write,
     settings: &Settings,
-) -> Result<Image, StreamError> {
+) -> Result<LoadedSnapshot, StreamError> {
     fn unreadable(error: impl Into<StateError>) -> StreamError {
         StreamError::Content(MasterError::unreadable(error))
     }
     let mut blocks = Blocks { source, copy, block: Vec::new(), checksum: 0, bytes: 0 };
-    let point = FORMAT.decode(blocks.next()?.unwrap_or_default()).map_err(unreadable)?;
+    let meta = FORMAT.decode(blocks.next()?.unwrap_or_default()).map_err(unreadable)?;
     let mut loader = Loader::new(settings.clone());
     while let Some(chunk) = blocks.next()? {
         loader.feed(chunk).map_err(unreadable)?;
     }
     let state = Box::new(loader.finish().map_err(unreadable)?);
-    Ok(Image { point, state, bytes: blocks.bytes })
+    Ok(LoadedSnapshot { meta, state, bytes: blocks.bytes })
 }
 
 struct Blocks<R, W> {
@@ -160,8 +160,9 @@ mod tests {
     fn sample() -> (Vec<u8>, Settings) {
         let mut config = MasterConfig::new("master:7460".parse().unwrap());
         config.settings.eviction = EvictionPolicy::Lru;
-        let (Image { point, mut state, .. }, mut bytes) = (Image::initial(&config), Vec::new());
-        let size = write(&mut bytes, &point, state.snapshot(), || false).unwrap();
+        let (LoadedSnapshot { meta, mut state, .. }, mut bytes) =
+            (LoadedSnapshot::initial(&config), Vec::new());
+        let size = write(&mut bytes, &meta, state.snapshot(), || false).unwrap();
         assert_eq!(size, bytes.len() as u64);
         (bytes, config.settings)
     }
@@ -169,8 +170,8 @@ mod tests {
     #[test]
     fn the_copy_is_the_stream_and_nothing_after_it() {
         let ((bytes, settings), mut copy) = (sample(), Vec::new());
-        let image = read(bytes.chain(&b"more"[..]), &mut copy, &settings).unwrap();
-        assert_eq!((image.point.index, image.bytes, &copy), (1, bytes.len() as u64, &bytes));
+        let snapshot = read(bytes.chain(&b"more"[..]), &mut copy, &settings).unwrap();
+        assert_eq!((snapshot.meta.index, snapshot.bytes, &copy), (1, bytes.len() as u64, &bytes));
     }
 
     #[test]
@@ -191,7 +192,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for length in 0..300 {
             let (noise, mut bytes) = ((0..length).map(|_| random.u8(..)).collect(), Vec::new());
-            write(&mut bytes, &Point::default(), [noise].into_iter(), || false).unwrap();
+            write(&mut bytes, &SnapshotMeta::default(), [noise].into_iter(), || false).unwrap();
             let refused = read(&bytes[..], io::sink(), &Settings::default());
             assert!(matches!(refused, Err(StreamError::Content(_))));
         }

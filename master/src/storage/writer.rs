@@ -15,7 +15,7 @@ use raft_engine::LogBatch;
 
 use super::{DataDir, IDENTITY, Identity, put};
 use crate::MasterError;
-use crate::node::{DiskWork, Input, Point};
+use crate::raft::{DiskWork, Input, SnapshotMeta};
 use crate::state::Snapshot;
 
 /// The most that shares one sync.
@@ -26,8 +26,8 @@ type Outcome = Result<Input, MasterError>;
 /// Work for the disk.
 pub(crate) enum Job {
     Log(DiskWork),
-    Remember(Identity),
-    Save(Point, Snapshot),
+    SaveIdentity(Identity),
+    Save(SnapshotMeta, Snapshot),
     /// Reads a leader's snapshot from this connection, in place of any that is being read.
     Receive {
         from: MasterId,
@@ -38,7 +38,7 @@ pub(crate) enum Job {
 
 /// The handle on the writing thread. Dropping it finishes the log's writes, cancels the rest, and
 /// frees the directory.
-pub(crate) struct Disk {
+pub(crate) struct DiskWriter {
     /// The node bounds what it queues here.
     jobs: Option<Sender<Job>>,
     shared: Arc<Shared>,
@@ -51,7 +51,7 @@ struct Shared {
     is_stopping: AtomicBool,
 }
 
-impl Disk {
+impl DiskWriter {
     /// Outcomes go to `report`, on any thread. An error is fatal.
     pub fn start(
         dir: DataDir,
@@ -72,7 +72,7 @@ impl Disk {
     }
 }
 
-impl Drop for Disk {
+impl Drop for DiskWriter {
     fn drop(&mut self) {
         self.shared.is_stopping.store(true, Ordering::Relaxed);
         self.jobs = None;
@@ -151,13 +151,13 @@ impl Writer {
                 (it.report)(Ok(Input::Reloaded { attempt, state }));
                 Ok(())
             })?,
-            Job::Remember(identity) => {
+            Job::SaveIdentity(identity) => {
                 put(&mut batch, IDENTITY, &identity);
                 self.shared.dir.write(batch)?;
             }
-            Job::Save(point, chunks) => self.help(move |it| {
-                let bytes = it.dir.save_snapshot(&point, chunks, || it.is_stopping())?;
-                (it.report)(Ok(Input::SnapshotSaved { index: point.index, bytes }));
+            Job::Save(meta, chunks) => self.help(move |it| {
+                let bytes = it.dir.save_snapshot(&meta, chunks, || it.is_stopping())?;
+                (it.report)(Ok(Input::SnapshotSaved { index: meta.index, bytes }));
                 Ok(())
             })?,
             Job::Receive { from, term, stream } => self.receive(from, term, stream)?,
@@ -185,8 +185,12 @@ impl Writer {
         let thread = self.shared.spawn("kvmesh-snapshot", move |it| {
             _ = earlier.map(JoinHandle::join);
             match it.dir.receive_snapshot(&stream)? {
-                Ok(image) => {
-                    (it.report)(Ok(Input::SnapshotReceived { from, term, image: image.into() }));
+                Ok(snapshot) => {
+                    (it.report)(Ok(Input::SnapshotReceived {
+                        from,
+                        term,
+                        snapshot: snapshot.into(),
+                    }));
                     _ = frame::write(&mut &stream, &());
                 }
                 Err(error) => tracing::warn!("dropped a snapshot from master {from}: {error}"),

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::cluster::*;
-use crate::state::catalog::{FreeSpace, GRANULE_BYTES};
+use crate::catalog::{FreeSpace, GRANULE_BYTES};
 
 #[test]
 fn free_space_agrees_with_a_bitmap() {

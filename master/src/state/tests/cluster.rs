@@ -139,9 +139,12 @@ impl Cluster {
     }
 
     pub fn answer(&mut self, request: Request) -> Answer {
-        let ticket = self.next_serial();
-        self.leader.handle(ticket, &request, self.now);
-        self.deliver().into_iter().find(|answer| answer.ticket == ticket).expect("an answer")
+        let request_id = self.next_serial();
+        self.leader.handle(request_id, &request, self.now);
+        self.deliver()
+            .into_iter()
+            .find(|answer| answer.request_id == request_id)
+            .expect("an answer")
     }
 
     pub fn ask(&mut self, request: Request) -> Response {
@@ -160,7 +163,9 @@ impl Cluster {
         let answers = self.leader.take_answers();
         for answer in &answers {
             let mut nodes = self.nodes.values_mut();
-            let Some(node) = nodes.find(|it| it.open_poll == Some(answer.ticket)) else { continue };
+            let Some(node) = nodes.find(|it| it.open_poll == Some(answer.request_id)) else {
+                continue;
+            };
             node.open_poll = None;
             let Response::Orders(orders) = &answer.response else {
                 node.silent = true;
@@ -180,7 +185,7 @@ impl Cluster {
     /// Lets each store finish its orders and poll once.
     pub fn run_stores(&mut self) {
         for store in self.nodes.keys().copied().collect::<Vec<_>>() {
-            let ticket = self.next_serial();
+            let request_id = self.next_serial();
             let node = self.node(store);
             if node.silent || node.open_poll.is_some() && (node.stalled || node.working.is_empty())
             {
@@ -208,9 +213,9 @@ impl Cluster {
             } else {
                 node.working.clear();
             }
-            node.open_poll = Some(ticket);
+            node.open_poll = Some(request_id);
             let poll = Poll { member: Joined { cluster: CLUSTER, store }, working, reports };
-            self.leader.handle(ticket, &Request::Poll(poll), self.now);
+            self.leader.handle(request_id, &Request::Poll(poll), self.now);
             self.deliver();
         }
     }

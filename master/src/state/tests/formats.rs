@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cluster::*;
 use super::random::Monkey;
-use crate::state::record::{ENTRY, Record};
+use crate::catalog::record::{ENTRY, Record};
 use crate::state::{Loader, Settings, State, StateError};
 
 /// The digest of the state in [`first_release`].

@@ -1,0 +1,78 @@
+//! One object, laid out for ten million of them.
+
+use std::borrow::Cow;
+
+use kvmesh_protocol::{Pin, ReplicaId};
+
+use crate::catalog::record::{MediumId, Place, Replica, ReplicaList, UnixMs};
+use crate::eviction::NamespaceId;
+
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub size: u64,
+    /// At least one, each on another medium, and at most one on a disk. Those on media that are
+    /// gone stay listed until the sweep comes by.
+    pub replicas: Replicas,
+    pub expires: Option<UnixMs>,
+    pub namespace: NamespaceId,
+    /// The replicas in memory that its put asked for.
+    pub wanted: u8,
+    pub pin: Pin,
+}
+
+const _: () = assert!(size_of::<Option<Object>>() <= 48);
+
+/// What an object counts for against a quota.
+pub fn charge(size: u64, replicas: u8) -> u64 {
+    size.saturating_mul(replicas.into())
+}
+
+/// A list of replicas, whose commonest form needs no allocation.
+#[derive(Clone, Debug)]
+pub enum Replicas {
+    OneRun { term: u32, serial: u64, medium: MediumId, offset: u64 },
+    Other(Box<[Replica]>),
+}
+
+impl From<ReplicaList> for Replicas {
+    fn from(list: ReplicaList) -> Self {
+        match list[..] {
+            [Replica { term, serial, medium, place: Place::Run(offset) }] => {
+                Self::OneRun { term, serial, medium, offset }
+            }
+            _ => Self::Other(list.into_boxed_slice()),
+        }
+    }
+}
+
+impl Replicas {
+    pub fn iter(&self) -> impl Iterator<Item = Cow<'_, Replica>> {
+        let (one, other) = match *self {
+            Self::OneRun { term, serial, medium, offset } => {
+                (Some(Replica { term, serial, medium, place: Place::Run(offset) }), &[][..])
+            }
+            Self::Other(ref list) => (None, &list[..]),
+        };
+        one.map(Cow::Owned).into_iter().chain(other.iter().map(Cow::Borrowed))
+    }
+
+    pub fn to_list(&self) -> ReplicaList {
+        self.iter().map(Cow::into_owned).collect()
+    }
+
+    pub fn media(&self) -> impl Iterator<Item = MediumId> {
+        self.iter().map(|replica| replica.medium)
+    }
+
+    pub fn in_memory(&self) -> impl Iterator<Item = Cow<'_, Replica>> {
+        self.iter().filter(|replica| !replica.on_disk())
+    }
+
+    pub fn on_disk(&self) -> Option<Cow<'_, Replica>> {
+        self.iter().find(|replica| replica.on_disk())
+    }
+
+    pub fn medium_of(&self, id: ReplicaId) -> Option<MediumId> {
+        self.iter().find(|replica| replica.id() == id).map(|replica| replica.medium)
+    }
+}

@@ -1,0 +1,132 @@
+//! A seeded simulation of a whole cluster around the real [`Node`](crate::raft::Node).
+//!
+//! Masters run raft-rs and the catalog as they do in production. The network, disks, clock, stores
+//! and clients are models. A run has a stormy half, with every kind of fault, and a calm one in
+//! which the cluster must recover. The same seed gives the same run.
+//!
+//! `KVMESH_SIM_SEEDS=0..20000 cargo test -p kvmesh-master --lib sim::` runs other seeds.
+
+mod client;
+mod faults;
+mod host;
+mod ledger;
+mod store;
+mod task;
+mod world;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use kvmesh_protocol::{NamespaceChange, Request, Response};
+
+use self::client::{NAMESPACE, Writer};
+use self::ledger::Tally;
+use self::task::{Sim, Task};
+
+const DEFAULT_SEEDS: Range<u64> = 0..300;
+const STORM_MS: u64 = 8000;
+/// The time that the cluster has to finish all calls, converge and free its space.
+const CALM_MS: u64 = 40_000;
+const CLIENTS: usize = 4;
+const STORES: usize = 3;
+
+/// A deliberate fault in the cluster's own workings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Bug {
+    /// Stores report a fence without making one.
+    NoFence,
+    /// Readers trust what they copied.
+    NoConfirm,
+    ReplyBeforeCommit,
+    /// Bytes between masters are changed. Nothing is promised then, except that nobody panics.
+    GarbledMessages,
+}
+
+/// Runs one seed, and returns what happened or the first promise that was broken.
+fn run(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+    let mut sim = Sim::new(seed, bug);
+    (0..STORES).for_each(|number| sim.spawn(move |task| store::run(task, number)));
+    (0..CLIENTS).for_each(|_| sim.spawn(client::run));
+    sim.spawn(faults::operate);
+    sim.spawn(faults::storm);
+    sim.spawn(wind_up);
+    sim.run_until(STORM_MS + CALM_MS)
+}
+
+/// Once the storm is over and every client has worked again, empties the cluster.
+async fn wind_up(mut task: Task) {
+    task.sleep(STORM_MS).await;
+    task.wait_for("a call never finished", |world| world.ledger.busy_tasks == 0).await;
+    task.world().ledger.waiting_for = "the space never returned";
+    let mut writer = Writer::default();
+    loop {
+        let clear = NamespaceChange::Clear(writer.next_id(&mut task).await);
+        match task.call(Request::ChangeNamespace(NAMESPACE.into(), clear)).await {
+            Response::Count(_) => {}
+            _ => writer = Writer::default(),
+        }
+        let status = task.status().await;
+        let is_empty = status.stores.iter().all(|it| it.used_bytes + it.quarantined_bytes == 0);
+        if is_empty && status.objects == 0 && status.stores.len() == STORES && status.healthy {
+            break;
+        }
+        task.sleep(200).await;
+    }
+    task.wait_for("the masters never converged", world::World::has_converged).await;
+    task.world().ledger.is_finished = true;
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("KVMESH_SIM_SEEDS") else { return DEFAULT_SEEDS };
+    let range = text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
+    range.expect("KVMESH_SIM_SEEDS is a range, such as 0..20000")
+}
+
+fn run_or_name_seed(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+    catch_unwind(AssertUnwindSafe(|| run(seed, bug)))
+        .unwrap_or_else(|_| panic!("replay it with KVMESH_SIM_SEEDS={seed}..{}", seed + 1))
+}
+
+#[test]
+fn every_promise_holds_under_faults() {
+    let (seeds, mut total) = (seeds(), Tally::new());
+    for seed in seeds.clone() {
+        let tally = run_or_name_seed(seed, None).unwrap_or_else(|broken| {
+            panic!("{broken}; replay it with KVMESH_SIM_SEEDS={seed}..{}", seed + 1)
+        });
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+    }
+    println!("seeds {seeds:?}: {total:#?}");
+    if seeds.count() >= 100 {
+        for what in ledger::EXPECTED_EVENTS {
+            assert!(total.contains_key(what), "no run had any {what}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..5 {
+        assert_eq!(run(seed, None), run(seed, None));
+    }
+}
+
+#[test]
+fn planted_bugs_are_caught() {
+    for (bug, symptom) in [
+        (Bug::NoFence, "share a byte"),
+        (Bug::NoConfirm, "wrong bytes"),
+        (Bug::ReplyBeforeCommit, "acknowledged"),
+    ] {
+        let shows = |seed: &u64| run(*seed, Some(bug)).is_err_and(|it| it.contains(symptom));
+        let seed = (0..1000).find(shows).unwrap_or_else(|| panic!("no seed catches {bug:?}"));
+        println!("seed {seed} catches {bug:?}: {}", run(seed, Some(bug)).unwrap_err());
+    }
+}
+
+#[test]
+fn garbled_messages_panic_no_master() {
+    let garbled = |seed| run_or_name_seed(seed, Some(Bug::GarbledMessages));
+    let stopped = seeds().step_by(4).filter(|seed| garbled(*seed).is_err()).count();
+    assert!(stopped > 0 || seeds().count() < 100, "the garbling had no effect");
+}
