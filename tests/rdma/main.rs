@@ -4,11 +4,11 @@
 // The tests register their own memory.
 #![allow(unsafe_code)]
 
-mod guest;
-mod host;
 mod memory;
+mod misconfigured;
 mod peers;
 mod rails;
+mod rig;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,9 +1,9 @@
-//! Registrations never outlive the promise that memory stays.
+//! Memory is registered with a NIC only while its owner has promised to keep it.
 
 use kvmesh_transfer::{Batch, ErrorKind, Piece, Transport};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use crate::guest::{Pair, contents, deadline, kernel_objects, whole};
+use crate::rig::{Pair, contents, deadline, kernel_objects, whole};
 use crate::support::{KIB, MIB, value};
 
 /// Memory whose pages can be swapped for new ones at the same address.
@@ -52,7 +52,7 @@ fn keys_to_freed_memory_do_not_open_what_is_registered_in_its_place() {
     let mut old = None;
     for version in 0..3 {
         let bytes = value("target", version, MIB);
-        pair.local.copy_in(0, &bytes).unwrap();
+        pair.local.write(0, &bytes).unwrap();
         pages.replace();
         // SAFETY: the region is dropped before the pages are replaced.
         let region = unsafe { pair.far.register(pages.address(), MIB as u64) }.unwrap();
@@ -68,7 +68,7 @@ fn keys_to_freed_memory_do_not_open_what_is_registered_in_its_place() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
-fn local_memory_is_pinned_only_while_it_is_prepared() {
+fn local_memory_is_registered_only_while_it_is_prepared() {
     // One rail: each registers memory when it first carries some, which is down to timing.
     let pair = Pair::between("rxe0", "rxe2", "rdma", 256 * KIB);
     let mut pages = Pages::new(256 * KIB);
@@ -100,12 +100,12 @@ fn a_piece_may_cross_from_one_registered_chunk_to_the_next() {
         unsafe { pair.far.register(pages.address() + 3, (CHUNK + MIB - 3) as u64) }.unwrap();
     let (bytes, offset) = (value("crossing", 0, MIB), CHUNK - 1001);
     let pieces = [Piece { remote: offset as u64, ..whole(MIB)[0] }];
-    pair.local.copy_in(0, &bytes).unwrap();
+    pair.local.write(0, &bytes).unwrap();
     pair.peer
         .transfer_region(&pair.local, &Batch::write(region.id(), &pieces, deadline()))
         .unwrap();
     assert!(pages.bytes()[3 + offset..][..MIB] == bytes);
-    pair.local.copy_in(0, &vec![0; MIB]).unwrap();
+    pair.local.write(0, &vec![0; MIB]).unwrap();
     pair.peer.transfer_region(&pair.local, &Batch::read(region.id(), &pieces, deadline())).unwrap();
     assert!(contents(&pair.local) == bytes);
 }

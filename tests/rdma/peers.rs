@@ -3,7 +3,9 @@
 use kvmesh_transfer::{Batch, Engine, Epoch, RegionId, Token};
 use kvmesh_wire::ClusterId;
 
-use crate::guest::{NEAR, carried, config, contents, deadline, kernel_objects, listener, whole};
+use crate::rig::{
+    NEAR, bytes_on_rail, config, contents, deadline, kernel_objects, listener, whole,
+};
 use crate::support::{MIB, PATIENCE, child_role, spawn_child, value, wait_until};
 
 fn role(engine: &Engine, region: RegionId) -> String {
@@ -19,7 +21,7 @@ fn a_paused_writer_is_fenced_without_its_help() {
         let engine = Engine::start(config(NEAR, "rdma")).unwrap();
         let (peer, pieces) = (engine.peer(&role[0].parse().unwrap(), None), whole(BYTES));
         let source = engine.allocate(BYTES as u64).unwrap();
-        source.copy_in(0, &value("late", 0, BYTES)).unwrap();
+        source.write(0, &value("late", 0, BYTES)).unwrap();
         let mut batch = Batch::write(RegionId(role[1].parse().unwrap()), &pieces, deadline());
         batch.epoch = Some(epoch);
         let error =
@@ -28,12 +30,12 @@ fn a_paused_writer_is_fenced_without_its_help() {
     }
     let engine = listener("rdma");
     let (region, marker) = (engine.allocate(BYTES as u64).unwrap(), value("marker", 0, BYTES));
-    let before = carried(0);
+    let before = bytes_on_rail(0);
     let writer = spawn_child(&[], &role(&engine, region.id()));
-    wait_until("bytes to flow", || carried(0) > before + MIB);
+    wait_until("bytes to flow", || bytes_on_rail(0) > before + MIB);
     writer.pause();
     assert!(engine.fence(epoch));
-    region.copy_in(0, &marker).unwrap();
+    region.write(0, &marker).unwrap();
     writer.resume();
     assert_eq!(writer.line("ended: "), "Fenced");
     assert!(contents(&region) == marker);
@@ -49,7 +51,7 @@ fn a_thousand_peers_that_die_leave_nothing_behind() {
         config.trust.token = Token::new(&role[2]);
         let engine = Engine::start(config).unwrap();
         let (port, region) = (role[0].rsplit(':').next().unwrap(), role[1].parse().unwrap());
-        // Each of the listener's addresses gets a link of its own.
+        // Each of the listener's addresses gets a connection of its own.
         let peers: Vec<_> = (1..=PEERS_EACH)
             .map(|host| engine.peer(&format!("127.0.0.{host}:{port}").parse().unwrap(), None))
             .collect();

@@ -4,16 +4,16 @@ use std::thread;
 
 use kvmesh_transfer::{ErrorKind, Transport};
 
-use crate::guest::{Pair, Unplugged, broken_connections, carried, ip};
+use crate::rig::{Pair, Unplugged, broken_connections, bytes_on_rail, ip};
 use crate::support::{MIB, wait_for, wait_until};
 
-/// Moves versions until one has crossed both rails, and returns the next version.
+/// Transfers new patterns until one has crossed both rails, and returns the next version.
 fn use_both_rails(pair: &Pair, mut version: u64) -> u64 {
     wait_for("both rails to carry one transfer", || {
-        let before = [0, 1].map(carried);
-        assert_eq!(pair.carry(true, version).unwrap(), Transport::Rdma);
+        let before = [0, 1].map(bytes_on_rail);
+        assert_eq!(pair.transfer(true, version).unwrap(), Transport::Rdma);
         version += 1;
-        [0, 1].iter().all(|&rail| carried(rail) > before[rail] + MIB).then_some(version)
+        [0, 1].iter().all(|&rail| bytes_on_rail(rail) > before[rail] + MIB).then_some(version)
     })
 }
 
@@ -26,11 +26,11 @@ fn a_rail_that_goes_down_in_mid_transfer_fails_no_call_and_is_taken_back() {
         let broken = broken_connections(rail);
         // The transfer may win the race with the command that takes the rail down.
         wait_until("a connection to break under a transfer", || {
-            let before = carried(rail);
+            let before = bytes_on_rail(rail);
             thread::scope(|scope| {
-                let transfer = scope.spawn(|| pair.carry(write, version));
+                let transfer = scope.spawn(|| pair.transfer(write, version));
                 wait_until("bytes to flow", || {
-                    carried(rail) > before + MIB || transfer.is_finished()
+                    bytes_on_rail(rail) > before + MIB || transfer.is_finished()
                 });
                 let _down = Unplugged::new(rail);
                 assert_eq!(transfer.join().unwrap().unwrap(), Transport::Rdma);
@@ -46,19 +46,19 @@ fn a_rail_that_goes_down_in_mid_transfer_fails_no_call_and_is_taken_back() {
 fn with_every_rail_down_tcp_stands_in_or_the_call_says_why_it_failed() {
     let (lenient, strict) = (Pair::new("rdma,tcp", MIB), Pair::new("rdma", MIB));
     for pair in [&lenient, &strict] {
-        assert_eq!(pair.carry(true, 0).unwrap(), Transport::Rdma);
+        assert_eq!(pair.transfer(true, 0).unwrap(), Transport::Rdma);
     }
     let down = [0, 1].map(Unplugged::new);
-    assert_eq!(lenient.carry(true, 1).unwrap(), Transport::Tcp);
+    assert_eq!(lenient.transfer(true, 1).unwrap(), Transport::Tcp);
     assert!(lenient.peer.passed_over().iter().any(|(transport, why)| {
         *transport == Transport::Rdma && why.contains("rxe") && why.contains("check")
     }));
-    let error = strict.carry(true, 1).unwrap_err();
+    let error = strict.transfer(true, 1).unwrap_err();
     assert_eq!((error.kind(), error.may_still_land()), (ErrorKind::NoTransport, false), "{error}");
 
     drop(down);
-    assert_eq!(strict.carry(true, 2).unwrap(), Transport::Rdma);
-    wait_until("RDMA to be taken back", || lenient.carry(false, 3).unwrap() == Transport::Rdma);
+    assert_eq!(strict.transfer(true, 2).unwrap(), Transport::Rdma);
+    wait_until("RDMA to be taken back", || lenient.transfer(false, 3).unwrap() == Transport::Rdma);
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn ports_with_unequal_mtus_carry_bytes_both_ways() {
     let _other = Unplugged::new(0);
     let pair = Pair::new("rdma", MIB);
     for write in [true, false] {
-        assert_eq!(pair.carry(write, write.into()).unwrap(), Transport::Rdma);
+        assert_eq!(pair.transfer(write, write.into()).unwrap(), Transport::Rdma);
     }
 }
 

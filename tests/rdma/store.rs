@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::guest::{FAR, NEAR, carried, run};
+use crate::rig::{FAR, NEAR, bytes_on_rail, run};
 use crate::support::{Cluster, MIB, Process, value};
 
 /// A store on the far ends of the rails, started through `wrapper`.
@@ -38,9 +38,9 @@ fn puts_and_gets_cross_the_rails() {
     let cluster = Cluster::start(1, &[]);
     let _stores = [far_store(&cluster, &[]), far_store(&cluster, &[])];
     for (key, length) in [("small", 1), ("large", 6 * MIB + 1)] {
-        let (bytes, before) = (value(key, 0, length), carried(0) + carried(1));
+        let (bytes, before) = (value(key, 0, length), bytes_on_rail(0) + bytes_on_rail(1));
         run(put(&cluster, "rdma", key, &bytes).args(["--replicas", "2"]));
         assert!(run(near_command(&cluster, "rdma").args(["get", key])) == bytes, "{key}");
-        assert!(carried(0) + carried(1) > before + 3 * length);
+        assert!(bytes_on_rail(0) + bytes_on_rail(1) > before + 3 * length);
     }
 }

@@ -60,7 +60,7 @@ fn decode(memory: &str) -> Outcome {
         let [layer] = notice.body[..] else { return Err("a notice names one layer".into()) };
         let mut landed = vec![0; PAGE_BYTES as usize];
         for (position, page) in pages.iter().enumerate() {
-            cache.copy_out(offset(layer, *page), &mut landed)?;
+            cache.read(offset(layer, *page), &mut landed)?;
             if landed != compute_page(layer, position) {
                 return Err(format!("page {page} of layer {layer} is wrong").into());
             }
@@ -84,7 +84,7 @@ fn prefill(memory: &str, decoder: &str, region: RegionId, pages: &[u64]) -> Outc
         let mut pieces = Vec::new();
         for (position, page) in pages.iter().enumerate() {
             let local = offset(layer, position as u64);
-            cache.copy_in(local, &compute_page(layer, position))?;
+            cache.write(local, &compute_page(layer, position))?;
             pieces.push(Piece { local, remote: offset(layer, *page), length: PAGE_BYTES });
         }
         let push = Submission::default()

@@ -1,4 +1,4 @@
-//! The engine: its start, its regions and fences, its upkeep and its end.
+//! The engine: start-up, regions, fences and shutdown. Only this file names the transports.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,32 +7,23 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use kvmesh_wire::handshake::{Greeter, Role};
-use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, Trust};
+use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, Trust};
 use parking_lot::Mutex;
 
-use crate::crew::Crew;
-use crate::keeper::Keeper;
-use crate::memory::{self, SharedMemory};
-use crate::notice::Notices;
-use crate::patience::Patience;
+use crate::control::{self, LocalEngine, Server};
+use crate::fence::{Backing, RegionEntry};
 use crate::peer::Peers;
-use crate::region::{Backing, Entry, Place, Sharing};
-use crate::seam::{self, Driver};
-use crate::server::{self, Server};
-use crate::threads::{Origin, Threads, cores, poll_until};
+use crate::sys::memfd::{self, SharedMemory};
+use crate::sys::threads::poll_until;
+use crate::transport::{Driver, Started, Workers, nvlink, rdma, shm, tcp};
+use crate::types::{Place, Sharing, check_not_forked};
 use crate::{
-    Cancel, Error, ErrorKind, Notice, Peer, Prepared, Region, RegionInfo, Result, Transport,
-    Transports, gpu,
+    Error, ErrorKind, Notice, Peer, Prepared, Region, RegionInfo, Result, Transport, Transports,
+    gpu,
 };
 
-/// How often dead links and mappings are looked for.
-const UPKEEP_INTERVAL: Duration = Duration::from_millis(200);
-
-/// Beyond this many threads, copies are bound by memory and not by cores.
-const MAX_COPY_THREADS: usize = 16;
-
-/// The most threads that drive further TCP streams for callers.
-const MAX_SEND_HELPERS: usize = 64;
+/// How often dead connections and mappings are released.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How an [`Engine`] is set up.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +34,7 @@ pub struct EngineConfig {
     /// Where peers are told to connect, if that differs. Port 0 stands for the listening port. The
     /// default is the listening address, or this host's name if that is every interface.
     pub advertise: Option<Address>,
-    /// Whom it talks to.
+    /// The cluster token, and whether it may listen beyond loopback without one.
     pub trust: Trust,
     /// The transports that it may use and offer.
     pub transports: Transports,
@@ -52,44 +43,19 @@ pub struct EngineConfig {
     pub rdma_devices: Option<String>,
 }
 
-/// What an engine's threads, peers and regions share.
-pub(crate) struct Core {
-    pub greeter: Greeter,
-    pub transports: Transports,
-    /// Every transport in order of preference, with its driver or the reason that it has none.
-    pub drivers: Vec<(Transport, seam::Started)>,
-    pub keeper: Arc<Keeper>,
-    pub peers: Peers,
-    pub notices: Notices,
-    pub copiers: Crew,
-    pub senders: Crew,
-    pub threads: Threads,
-    pub closed: Cancel,
-    pub origin: Origin,
-    next_region: AtomicU64,
-}
-
-impl Core {
-    pub fn running_drivers(&self) -> impl Iterator<Item = &dyn Driver> {
-        self.drivers.iter().filter_map(|(_, driver)| driver.as_deref().ok())
-    }
-
-    pub fn check_open(&self) -> Result<()> {
-        self.origin.check().and_then(|()| Patience::while_open(&self.closed).check())
-    }
-}
-
 /// Moves bytes between this process and its peers. Clones share one engine, which closes when the
 /// last is dropped.
 #[derive(Clone)]
 pub struct Engine(Arc<Running>);
 
 struct Running {
-    core: Arc<Core>,
+    local: Arc<LocalEngine>,
+    peers: Arc<Peers>,
+    next_region: AtomicU64,
     address: Option<Address>,
     server: Option<Arc<Server>>,
-    /// Dropped to end the upkeep thread.
-    upkeep: Mutex<Option<Sender<()>>>,
+    /// Dropped to end the maintenance thread.
+    maintenance: Mutex<Option<Sender<()>>>,
 }
 
 impl Engine {
@@ -97,17 +63,17 @@ impl Engine {
     pub fn start(config: EngineConfig) -> Result<Self> {
         let (allowed, rdma_devices) = (config.transports, config.rdma_devices.clone());
         Self::start_with(config, |transport| match allowed.contains(transport) {
-            true => seam::start(transport, rdma_devices.as_deref()),
+            true => start_driver(transport, rdma_devices.as_deref()),
             false => Err(format!("the allowed transports are {allowed}")),
         })
     }
 
     pub(crate) fn start_with(
         config: EngineConfig,
-        start: impl Fn(Transport) -> seam::Started,
+        start: impl Fn(Transport) -> Started,
     ) -> Result<Self> {
         let EngineConfig { listen, advertise, trust, transports, .. } = config;
-        let bound = listen.as_ref().map(|address| server::bind(address, &trust)).transpose()?;
+        let bound = listen.as_ref().map(|address| control::bind(address, &trust)).transpose()?;
         let address = listen.zip(bound.as_ref()).map(|(listen, (_, bound))| {
             let address = advertise.unwrap_or_else(|| {
                 let name = format!("{}:0", rustix::system::uname().nodename().to_string_lossy());
@@ -116,31 +82,33 @@ impl Engine {
             if address.port() == 0 { address.with_port(bound.port()) } else { address }
         });
 
-        let (threads, incarnation) = (Threads::new(), Incarnation::mint());
-        let core = Arc::new(Core {
+        let incarnation = Incarnation::mint();
+        let local = Arc::new(LocalEngine {
             greeter: Greeter::new(trust, Role::Engine, incarnation),
             transports,
             drivers: Transport::PREFERRED.map(|transport| (transport, start(transport))).into(),
-            keeper: Arc::default(),
-            peers: Peers::default(),
-            notices: Notices::default(),
-            copiers: Crew::new("copy", cores().min(MAX_COPY_THREADS) - 1, threads.clone()),
-            senders: Crew::new("send", MAX_SEND_HELPERS, threads.clone()),
-            threads,
-            closed: Cancel::default(),
-            origin: Origin::here(),
+            regions: Arc::default(),
+            notices: Default::default(),
+            workers: Workers::new(),
+            fork: ForkGuard::new(),
+        });
+        let (peers, (maintenance, stopped)) =
+            (Arc::<Peers>::default(), crossbeam_channel::bounded(0));
+        let mut running = Running {
+            local: local.clone(),
+            peers: peers.clone(),
             // A random start keeps ids apart across restarts, and 52 bits keep them exact in JSON.
             next_region: AtomicU64::new((incarnation.to_bits() as u64) & ((1 << 52) - 1)),
-        });
-        let (upkeep, stopped) = crossbeam_channel::bounded(0);
-        let upkeep = Mutex::new(Some(upkeep));
-        let mut running = Running { core: core.clone(), address, server: None, upkeep };
-        running.server = bound.map(|(socket, _)| Server::start(&core, socket)).transpose()?;
-        running.core.threads.spawn("upkeep", move || {
-            while stopped.recv_timeout(UPKEEP_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                core.keeper.sweep();
-                core.peers.tend();
-                core.threads.reap();
+            address,
+            server: None,
+            maintenance: Mutex::new(Some(maintenance)),
+        };
+        running.server = bound.map(|(socket, _)| Server::start(&local, socket)).transpose()?;
+        running.local.workers.threads.spawn("maintain", move || {
+            while stopped.recv_timeout(MAINTENANCE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                local.regions.maintain();
+                peers.maintain();
+                local.workers.threads.reap();
             }
         })?;
         Ok(Self(Arc::new(running)))
@@ -151,15 +119,15 @@ impl Engine {
         self.0.address.clone()
     }
 
-    /// What tells it from every other engine, past or future.
+    /// Its random id, which no other engine has, even after a restart at the same address.
     pub fn incarnation(&self) -> Incarnation {
-        self.0.core.greeter.incarnation
+        self.0.local.greeter.incarnation
     }
 
     /// Allocates zeroed host memory, all resident, which peers on this host can map.
     pub fn allocate(&self, bytes: u64) -> Result<Region> {
         self.check_range(1, bytes)?;
-        let memory = SharedMemory::resident(bytes, &self.0.core.copiers)?;
+        let memory = SharedMemory::resident(bytes, &self.0.local.workers.copy)?;
         self.add(
             memory.mapping.address(),
             bytes,
@@ -173,7 +141,7 @@ impl Engine {
     pub fn allocate_gpu(&self, device: u32, bytes: u64) -> Result<Region> {
         self.check_range(1, bytes)?;
         let vmm =
-            self.0.core.transports.contains(Transport::Mnnvl) && gpu::vmm::is_supported(device)?;
+            self.0.local.transports.contains(Transport::Mnnvl) && gpu::vmm::is_supported(device)?;
         let memory = if vmm {
             gpu::Buffer::shareable(device, bytes)
         } else {
@@ -206,25 +174,25 @@ impl Engine {
     /// The engine at `address`. Nothing connects until it is used. With `expected`, only that
     /// incarnation will do; without, it is whoever listens there at the time.
     pub fn peer(&self, address: &Address, expected: Option<Incarnation>) -> Peer {
-        Peers::get(&self.0.core, address, expected)
+        self.0.peers.get(&self.0.local, address, expected)
     }
 
-    /// Refuses writes under `epoch` from now on, and says whether nothing of it can land any more.
-    /// It never blocks: ask again until it is true, which it becomes once the writer's copies in
-    /// flight have ended or the writer is dead.
+    /// Refuses writes under `epoch` from now on, and returns whether none of them can land any
+    /// more. It never blocks, so poll it: it becomes true once the writer's copies in flight have
+    /// ended or the writer is dead.
     pub fn fence(&self, epoch: Epoch) -> bool {
-        self.0.core.origin.is_here() && self.0.core.keeper.fence(epoch)
+        !self.0.local.fork.is_inherited() && self.0.local.regions.fence(epoch)
     }
 
     /// Cuts `peer` off, and returns once nothing that it has begun can land and none of its notices
     /// can be added to those waiting. Its calls fail until it has seen that and called
     /// [`Peer::resume`]. After an error, the memory that it was writing must not be reused yet.
     pub fn revoke(&self, peer: Incarnation, deadline: Instant) -> Result<()> {
-        let core = &self.0.core;
-        core.origin.check()?;
-        core.keeper.revoke(peer);
-        core.notices.settle();
-        if poll_until(Some(deadline), || core.keeper.cut_revoked(peer)) {
+        let local = &self.0.local;
+        check_not_forked(local.fork)?;
+        local.regions.revoke(peer);
+        local.notices.barrier();
+        if poll_until(Some(deadline), || local.regions.abort_revoked(peer)) {
             return Ok(());
         }
         let text = "the peer is paused in mid-copy; keep its pages and revoke again, or end it";
@@ -233,12 +201,26 @@ impl Engine {
 
     /// Takes the oldest notice from a peer, or `None` if there is none by `deadline`.
     pub fn next_notice(&self, deadline: Instant) -> Result<Option<Notice>> {
-        let core = &self.0.core;
-        core.origin.check()?;
-        match core.notices.next(deadline, &core.closed) {
-            None => core.check_open().map(|()| None),
+        let local = &self.0.local;
+        check_not_forked(local.fork)?;
+        match local.notices.next(deadline, &local.workers.closed) {
+            None => local.check_open().map(|()| None),
             notice => Ok(notice),
         }
+    }
+
+    /// Calls `work` `copies` times, on this thread and on a pool of the engine's, and returns when
+    /// all have ended. It is for kvmesh's client, whose batches go to several peers at once.
+    ///
+    /// # Panics
+    /// If `work` does.
+    #[doc(hidden)]
+    pub fn run_parallel(&self, copies: usize, work: &(dyn Fn() + Sync)) {
+        let outcome = self.0.local.workers.fan_out.run(copies, &|_| {
+            work();
+            Ok(())
+        });
+        outcome.expect("only a panic fails the work");
     }
 
     /// Refuses peers, fails the calls in progress and stops the engine's threads. Its regions stay
@@ -248,7 +230,7 @@ impl Engine {
     }
 
     fn check_range(&self, address: u64, length: u64) -> Result<()> {
-        self.0.core.check_open()?;
+        self.0.local.check_open()?;
         if address == 0 || length == 0 || address.checked_add(length).is_none() {
             let text = "memory needs an address above 0 and a size of at least 1 byte that fits";
             return Err(Error::invalid(format_args!("{text}; {length} bytes were asked for")));
@@ -257,9 +239,9 @@ impl Engine {
     }
 
     fn prepare_in(&self, address: u64, length: u64, place: Place) -> Result<Prepared> {
-        let drivers = self.0.core.running_drivers();
+        let drivers = self.0.local.running_drivers();
         let each = drivers.filter_map(|driver| driver.prepare(address, length, place).transpose());
-        Ok(Prepared { preparations: each.collect::<Result<_>>()?, origin: self.0.core.origin })
+        Ok(Prepared { preparations: each.collect::<Result<_>>()?, fork: self.0.local.fork })
     }
 
     pub(crate) fn add(
@@ -269,21 +251,34 @@ impl Engine {
         kind: (Place, Sharing),
         backing: Backing,
     ) -> Result<Region> {
-        let (core, (place, sharing)) = (self.0.core.clone(), kind);
-        let id = RegionId(core.next_region.fetch_add(1, Ordering::Relaxed));
-        let entry =
-            Arc::new(Entry { info: RegionInfo { id, address, length, place, sharing }, backing });
+        let (local, (place, sharing)) = (self.0.local.clone(), kind);
+        let id = RegionId(self.0.next_region.fetch_add(1, Ordering::Relaxed));
+        let entry = Arc::new(RegionEntry {
+            info: RegionInfo { id, address, length, place, sharing },
+            backing,
+        });
         let prepared = Some(self.prepare_in(address, length, place)?);
-        core.keeper.insert(entry.clone())?;
-        core.running_drivers().for_each(|driver| driver.expose(&entry.info));
-        Ok(Region { entry, core, prepared })
+        local.regions.insert(entry.clone())?;
+        local.running_drivers().for_each(|driver| driver.expose(&entry.info));
+        Ok(Region { entry, local, prepared })
     }
 }
 
-/// What the caller's memory is. A wild address is refused here, before a peer can meet it.
+/// Starts `transport` for one engine. This must be quick, and must not initialise CUDA.
+fn start_driver(transport: Transport, rdma_devices: Option<&str>) -> Started {
+    match transport {
+        Transport::Shm => Ok(Box::new(shm::Shm)),
+        Transport::Tcp => Ok(Box::new(tcp::Tcp)),
+        Transport::Rdma => rdma::start(rdma_devices),
+        Transport::Nvlink | Transport::Mnnvl => Ok(Box::new(nvlink::Nvlink::new(transport))),
+    }
+}
+
+/// Classifies the caller's memory. An unmapped address is refused here, before a peer's access can
+/// fault on it.
 fn describe_foreign(address: u64, length: u64) -> Result<(Place, Sharing)> {
     let kind = gpu::describe(address, length)?;
-    if kind.0 == Place::Host && !memory::is_mapped(address, length) {
+    if kind.0 == Place::Host && !memfd::is_mapped(address, length) {
         let text = "are not all memory of this process; check the address and the size";
         return Err(Error::invalid(format_args!("the {length} bytes at {address:#x} {text}")));
     }
@@ -298,24 +293,22 @@ impl fmt::Debug for Engine {
 
 impl Running {
     fn close(&self) {
-        let core = &self.core;
-        if !core.origin.is_here() {
-            std::mem::forget(core.clone());
+        let local = &self.local;
+        if local.fork.is_inherited() {
+            std::mem::forget((local.clone(), self.peers.clone()));
             return;
         }
-        let mut upkeep = self.upkeep.lock();
-        if upkeep.take().is_none() {
+        let mut maintenance = self.maintenance.lock();
+        if maintenance.take().is_none() {
             return;
         }
-        core.closed.cancel();
-        core.keeper.close();
+        local.workers.closed.cancel();
+        local.regions.close();
         self.server.iter().for_each(|server| server.stop());
-        core.notices.settle();
-        core.copiers.dismiss();
-        core.senders.dismiss();
-        core.threads.join();
-        core.peers.clear();
-        core.running_drivers().for_each(Driver::close);
+        local.notices.barrier();
+        local.workers.join();
+        self.peers.clear();
+        local.running_drivers().for_each(Driver::close);
     }
 }
 

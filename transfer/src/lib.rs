@@ -14,59 +14,48 @@
 //!
 //! let sender = Engine::start(EngineConfig::default())?;
 //! let source = sender.allocate(4096)?;
-//! source.copy_in(0, b"hello")?;
+//! source.write(0, b"hello")?;
 //! let peer = sender.peer(&receiver.address().unwrap(), None);
 //! let pieces = [Piece { local: 0, remote: 100, length: 5 }];
 //! let deadline = Instant::now() + Duration::from_secs(60);
 //! peer.transfer_region(&source, &Batch::write(pages.id(), &pieces, deadline))?;
 //!
 //! let mut landed = [0; 5];
-//! pages.copy_out(100, &mut landed)?;
+//! pages.read(100, &mut landed)?;
 //! assert_eq!(&landed, b"hello");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// This crate is kvmesh's edge to the operating system and the devices.
+// The modules form layers, and each uses only those below it:
+//
+//   engine, peer, region, machine   the public API
+//   control                         connections between engines, and the listener
+//   transport                       shm, tcp, rdma and nvlink, behind common traits
+//   fence                           who may access which region
+//   gpu                             the CUDA driver
+//   sys                             threads, shared memory and sockets
+//   types                           plain data
+
+// This crate is kvmesh's interface to the operating system and the devices.
 #![allow(unsafe_code)]
 
-mod batch;
-mod copy;
-mod crew;
+mod control;
 mod engine;
-mod error;
-mod file;
-mod gate;
+mod fence;
 pub mod gpu;
-mod keeper;
-mod link;
 pub mod machine;
-mod memory;
-mod message;
-mod notice;
-mod nvlink;
-mod patience;
 mod peer;
-#[cfg(test)]
-mod protocol_1_tests;
-pub mod rdma;
 mod region;
-mod route;
-mod seam;
-mod server;
-mod shm;
-mod span;
-mod stream;
-mod submit;
-mod tcp;
-mod threads;
+mod sys;
 mod transport;
+mod types;
 
-pub use batch::{Batch, Cancel, Memory, Piece};
+pub use control::notice::{MAX_NOTICE_BYTES, Notice};
 pub use engine::{Engine, EngineConfig};
-pub use error::{Error, ErrorKind, Result};
 pub use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, Token, Trust};
-pub use notice::{MAX_NOTICE_BYTES, Notice};
-pub use peer::Peer;
-pub use region::{Prepared, Region, RegionInfo};
-pub use submit::{Pending, Submission};
-pub use transport::{Transport, Transports};
+pub use peer::{Peer, Pending, Submission};
+pub use region::{Prepared, Region};
+pub use transport::rdma;
+pub use types::{
+    Batch, Cancel, Error, ErrorKind, Memory, Piece, RegionInfo, Result, Transport, Transports,
+};

@@ -1,12 +1,13 @@
-//! What this machine has, and the bare limits that transfers are measured against.
+//! What this machine has, and the raw copy speeds that benchmarks compare transfers with.
 
 use std::iter::once;
 use std::time::{Duration, Instant};
 
-use crate::copy::{self, Run};
+use crate::Result;
 use crate::gpu::topology::{Topology, Visible};
-use crate::gpu::{self, Buffer, Pinned, device, vmm};
-use crate::{Result, threads};
+use crate::gpu::{self, Buffer, PageLockedBuffer, device, vmm};
+use crate::sys::memcpy::{self, Run};
+use crate::sys::threads;
 
 /// Copies `from` over the start of `to` with non-temporal stores, an equal share on every core.
 ///
@@ -22,12 +23,12 @@ pub fn streaming_copy(from: &[u8], to: &mut [u8]) {
                 length: to.len() as u64,
             };
             // SAFETY: the run joins two slices of one length, which the scope keeps borrowed.
-            scope.spawn(move || unsafe { copy::streaming(once(run)) });
+            scope.spawn(move || unsafe { memcpy::streaming(once(run)) });
         }
     });
 }
 
-/// The time that one contiguous copy between a GPU and pinned host memory takes.
+/// The time that one contiguous copy between a GPU and page-locked host memory takes.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PinnedCopy {
@@ -39,7 +40,7 @@ pub struct PinnedCopy {
 
 /// Times a copy of `bytes` each way, as the best of three.
 pub fn pinned_copy(device: u32, bytes: u64) -> Result<PinnedCopy> {
-    let (on_gpu, on_host) = (Buffer::new(device, bytes)?, Pinned::new(device, bytes)?);
+    let (on_gpu, on_host) = (Buffer::new(device, bytes)?, PageLockedBuffer::new(device, bytes)?);
     let time = |from, to| {
         (0..3).try_fold(Duration::MAX, |best, _| {
             let start = Instant::now();

@@ -46,7 +46,7 @@ pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let mut workload = Workload::new(Pages::host(bytes)?, Pages::host(bytes)?);
     // Huge pages, as a store has, let the device take its largest requests.
     let direct = client.engine()?.allocate(bytes as u64)?;
-    direct.copy_in(0, &workload.from.host)?;
+    direct.write(0, &workload.from.host)?;
 
     let (mut ours, mut writes, mut reads) = (Vec::new(), Vec::new(), Vec::new());
     let speed = |time: Duration| bytes as f64 / time.as_secs_f64() / 1e9;

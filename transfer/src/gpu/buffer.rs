@@ -1,10 +1,10 @@
 //! GPU memory that we allocate.
 
+use super::copy_stream::{CopyStream, copy};
 use super::device::within;
 use super::driver::cu;
-use super::lane::{Lane, copy};
 use super::vmm;
-use crate::region::check_inside;
+use crate::types::check_inside;
 use crate::{Error, Result};
 
 /// Zeroed GPU memory. Dropping it waits for the device's queued work, as `cudaFree` does.
@@ -74,7 +74,7 @@ impl Buffer {
         let allocate = || {
             let (vmm, mut plain) = (map_vmm()?, 0);
             let plain_bytes = if vmm.is_some() { 1 } else { length as usize };
-            // SAFETY: the first argument is a place for the result.
+            // SAFETY: the first argument is a valid out-pointer.
             unsafe { cu!(cuMemAlloc_v2(&mut plain, plain_bytes))? };
             let address = vmm.as_ref().map_or(plain, vmm::Mapping::address);
             Ok(Self { device, address, length, plain, _vmm: vmm })
@@ -83,7 +83,7 @@ impl Buffer {
             error.about(format_args!("cannot allocate {length} bytes on GPU {device}"))
         })?;
         // SAFETY: the range was just allocated.
-        unsafe { Lane::take(device)?.zero(buffer.address, length)? };
+        unsafe { CopyStream::take(device)?.zero(buffer.address, length)? };
         Ok(buffer)
     }
 }

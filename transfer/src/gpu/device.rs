@@ -9,10 +9,9 @@ use cudarc::driver::sys::{CUcontext, CUdevice_attribute, CUfunction, CUuuid};
 use parking_lot::Mutex;
 
 use super::driver::{self, cu};
-use super::lane::Spare;
 use crate::{Error, ErrorKind, Result};
 
-const MAX_DEVICES: usize = 64;
+pub(super) const MAX_DEVICES: usize = 64;
 
 const PTX: &str = include_str!("kernels.ptx");
 
@@ -20,7 +19,7 @@ const PTX: &str = include_str!("kernels.ptx");
 pub fn devices() -> Result<u32> {
     driver::initialise()?;
     let mut count = 0;
-    // SAFETY: the argument is a place for the result.
+    // SAFETY: the argument is a valid out-pointer.
     unsafe { cu!(cuDeviceGetCount(&mut count))? };
     let none = || Error::new(ErrorKind::Device, "no GPU is visible; check CUDA_VISIBLE_DEVICES");
     (count > 0).then_some((count as u32).min(MAX_DEVICES as u32)).ok_or_else(none)
@@ -31,7 +30,7 @@ pub(crate) fn device_in_use() -> Option<u32> {
     let count = driver::is_initialised().then(devices)?.ok()?;
     (0..count).find(|device| {
         let mut active = 0;
-        // SAFETY: the arguments are places for the results.
+        // SAFETY: the arguments are valid out-pointers.
         unsafe { cu!(cuDevicePrimaryCtxGetState(*device as c_int, &mut 0, &mut active)) }.is_ok()
             && active != 0
     })
@@ -39,15 +38,15 @@ pub(crate) fn device_in_use() -> Option<u32> {
 
 pub(crate) fn attribute(device: u32, attribute: CUdevice_attribute) -> Result<i32> {
     let mut value = 0;
-    // SAFETY: the first argument is a place for the result.
+    // SAFETY: the first argument is a valid out-pointer.
     unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, device as c_int))? };
     Ok(value)
 }
 
-/// What all processes know a GPU by, whatever number each gives it.
+/// Identifies a GPU across processes, which may number their devices differently.
 pub(crate) fn uuid(device: u32) -> Result<[u8; 16]> {
     let mut uuid = CUuuid { bytes: [0; 16] };
-    // SAFETY: the first argument is a place for the result.
+    // SAFETY: the first argument is a valid out-pointer.
     unsafe { cu!(cuDeviceGetUuid_v2(&mut uuid, device as c_int))? };
     Ok(uuid.bytes.map(|byte| byte as u8))
 }
@@ -55,7 +54,7 @@ pub(crate) fn uuid(device: u32) -> Result<[u8; 16]> {
 /// Its product name and its memory in bytes.
 pub(crate) fn model(device: u32) -> Result<(String, u64)> {
     let (mut name, mut bytes) = ([0 as c_char; 256], 0);
-    // SAFETY: the arguments are places for the results, and the name's last byte stays 0.
+    // SAFETY: the arguments are valid out-pointers, and the name's last byte stays 0.
     unsafe {
         cu!(cuDeviceGetName(name.as_mut_ptr(), name.len() as c_int - 1, device as c_int))?;
         cu!(cuDeviceTotalMem_v2(&mut bytes, device as c_int))?;
@@ -63,13 +62,13 @@ pub(crate) fn model(device: u32) -> Result<(String, u64)> {
     }
 }
 
-/// A GPU that is in use. It is never torn down, so nothing of it runs at exit.
+/// A GPU with its primary context retained and our kernels loaded. It is never torn down, so no
+/// driver call runs at exit.
 pub(crate) struct Device {
     pub(super) context: CUcontext,
     pub(super) copy_runs: CUfunction,
     pub(super) delay: CUfunction,
     pub(super) multiprocessors: u32,
-    pub(super) spare_lanes: Mutex<Vec<Spare>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -102,43 +101,42 @@ impl Device {
         let ptx = CString::new(PTX).map_err(Error::invalid)?;
         let (mut context, mut module) = (null_mut(), null_mut());
         let (mut copy_runs, mut delay) = (null_mut(), null_mut());
-        // SAFETY: each first argument is a place for the result, and the texts are C strings.
+        // SAFETY: each first argument is a valid out-pointer, and the texts are C strings.
         unsafe {
             cu!(cuDevicePrimaryCtxRetain(&mut context, index as c_int))?;
-            let _current = Current::push(context)?;
+            let _context = ContextGuard::push(context)?;
             cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
             cu!(cuModuleGetFunction(&mut copy_runs, module, c"copy_runs".as_ptr()))?;
             cu!(cuModuleGetFunction(&mut delay, module, c"delay".as_ptr()))?;
         }
-        let spare_lanes = Mutex::default();
-        Ok(Self { context, copy_runs, delay, multiprocessors: count as u32, spare_lanes })
+        Ok(Self { context, copy_runs, delay, multiprocessors: count as u32 })
     }
 
-    pub fn enter(&self) -> Result<Current> {
-        // SAFETY: the context is retained for good.
-        unsafe { Current::push(self.context) }
+    pub fn enter(&self) -> Result<ContextGuard> {
+        // SAFETY: the context is never released.
+        unsafe { ContextGuard::push(self.context) }
     }
 }
 
 /// Runs `work` with the device's context current.
 pub(crate) fn within<T>(device: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _current = Device::get(device)?.enter()?;
+    let _context = Device::get(device)?.enter()?;
     work()
 }
 
 /// Keeps a context current on this thread, and then restores the one before it.
-pub(crate) struct Current(PhantomData<CUcontext>);
+pub(crate) struct ContextGuard(PhantomData<CUcontext>);
 
-impl Current {
+impl ContextGuard {
     /// # Safety
     /// `context` is alive.
     pub(super) unsafe fn push(context: CUcontext) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { cu!(cuCtxPushCurrent_v2(context)).map(|()| Self(PhantomData)) }
     }
 }
 
-impl Drop for Current {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         // SAFETY: this thread pushed the context that is popped.
         let _ = unsafe { cu!(cuCtxPopCurrent_v2(&mut null_mut())) };

@@ -109,11 +109,12 @@ pub(super) fn initialise() -> Result<()> {
 /// Whether this process has initialised CUDA, found without loading or initialising it. Only then
 /// can an address be GPU memory.
 pub(super) fn is_initialised() -> bool {
-    // SAFETY: the argument is a place for the result.
+    // SAFETY: the argument is a valid out-pointer.
     is_loaded() && unsafe { status!(cuDeviceGetCount(&mut 0)) } == CUresult::CUDA_SUCCESS
 }
 
-/// Holds forks off during `work`. A child would inherit the loader's lock and never its release.
+/// Blocks `fork` during `work`. Otherwise a child could inherit the dynamic loader's lock in the
+/// locked state.
 fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     static mut LOCK: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
     static HOOKED: AtomicBool = AtomicBool::new(false);
@@ -138,7 +139,8 @@ fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Asked for every batch, so the libraries are searched only when there are new ones.
+/// Whether libcuda is mapped in this process. Every batch asks, so the list of libraries is
+/// searched only when the loader has added one.
 fn is_loaded() -> bool {
     static LOADED: AtomicBool = AtomicBool::new(false);
     static LOADS_SEARCHED: AtomicU64 = AtomicU64::new(0);

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// The start and size of the allocation, or of the piece of VMM memory, that holds `address`.
 pub(crate) fn extent_of(device: u32, address: u64) -> Result<(u64, u64)> {
     let (mut start, mut size) = (0, 0);
-    // SAFETY: the pointers are places for the results.
+    // SAFETY: the pointers are valid out-pointers.
     within(device, || unsafe { cu!(cuMemGetAddressRange_v2(&mut start, &mut size, address)) })?;
     Ok((start, size as u64))
 }
@@ -27,7 +27,7 @@ pub(super) fn can_export(address: u64) -> bool {
 /// The handle of the allocation that begins at `start`.
 pub(crate) fn export(device: u32, start: u64) -> Result<Vec<u8>> {
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
-    // SAFETY: the first argument is a place for the result.
+    // SAFETY: the first argument is a valid out-pointer.
     within(device, || unsafe { cu!(cuIpcGetMemHandle(&mut handle, start)) })?;
     Ok(handle.reserved.map(|byte| byte as u8).into())
 }
@@ -43,7 +43,7 @@ impl Mapping {
         let bytes: [u8; 64] = handle.try_into().map_err(Error::declined)?;
         let handle = CUipcMemHandle { reserved: bytes.map(|byte| byte as c_char) };
         let (mut address, flags) = (0, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         within(device, || unsafe { cu!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
         Ok(Self { device, address })
     }

@@ -2,7 +2,7 @@
 
 typedef unsigned long long u64;
 
-// `Run` in copy.rs.
+// `Run` in sys/memcpy.rs.
 struct Run {
     u64 from, to, length;
 };

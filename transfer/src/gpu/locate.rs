@@ -1,4 +1,4 @@
-//! Finding out what an address points to.
+//! Finding out whether an address is host memory or GPU memory, and on which device.
 
 use std::collections::HashSet;
 use std::ffi::c_void;
@@ -9,10 +9,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::driver::{self, cu};
 use super::{ipc, vmm};
-use crate::region::{Place, Sharing};
+use crate::types::{Place, Sharing};
 use crate::{Error, Memory, Piece, Result};
 
-/// The driver sets address space aside in aligned blocks of this size, so no block holds both GPU
+/// The driver reserves address space in aligned blocks of this size, so no block holds both GPU
 /// memory and ordinary host memory.
 const BLOCK_BYTES: u64 = 2 << 20;
 
@@ -53,17 +53,17 @@ impl Allocation {
     }
 }
 
-/// What one call has learned, so that the driver is asked once per allocation and not per piece.
-/// Nothing is kept longer, since memory may be freed between calls.
+/// The allocations found during one call, so that the driver is queried once per allocation and not
+/// per piece. It is not kept longer, since memory may be freed between calls.
 #[derive(Default)]
-struct Atlas {
+struct AllocationCache {
     latest: Allocation,
     /// By address.
     allocations: Vec<Allocation>,
     host_blocks: HashSet<u64>,
 }
 
-impl Atlas {
+impl AllocationCache {
     #[inline]
     fn place(&mut self, address: u64, length: u64) -> Result<Place> {
         if address >= self.latest.start && address + length <= self.latest.end {
@@ -74,7 +74,7 @@ impl Atlas {
 
     fn search(&mut self, address: u64, length: u64) -> Result<Place> {
         let Some(first) = self.allocation(address) else { return Ok(Place::Host) };
-        // A kernel that ran off the end would take the host program's whole context down with it.
+        // A kernel that ran past the end would fault, which kills the host program's context too.
         let mut end = first.end;
         while end < address + length {
             let next = self.allocation(end).filter(|next| next.device == first.device);
@@ -110,7 +110,7 @@ pub fn device_of(address: u64) -> Option<u32> {
     driver::is_initialised().then(|| Allocation::at(address))?.map(|found| found.device)
 }
 
-/// Pieces by where their local memory is. A single group has no list, and stands for them all.
+/// Pieces grouped by where their local memory is. If there is only one group, its list is `None`.
 pub(crate) type Sorted = SmallVec<[(Place, Option<Vec<Piece>>); 1]>;
 
 pub(crate) fn sort(pieces: &[Piece], memory: Memory) -> Result<Sorted> {
@@ -118,9 +118,9 @@ pub(crate) fn sort(pieces: &[Piece], memory: Memory) -> Result<Sorted> {
     if memory == Memory::Host || (memory == Memory::Detect && !driver::is_initialised()) {
         return Ok(smallvec![(Place::Host, None)]);
     }
-    let (mut atlas, mut only, mut mixed) = (Atlas::default(), None, false);
+    let (mut cache, mut only, mut mixed) = (AllocationCache::default(), None, false);
     for piece in filled() {
-        let place = atlas.place(piece.local, piece.length)?;
+        let place = cache.place(piece.local, piece.length)?;
         if place == Place::Host && memory == Memory::Gpu {
             driver::initialise()?;
             let text = "is not GPU memory; state the kind of memory as it is, or have it detected";
@@ -133,7 +133,7 @@ pub(crate) fn sort(pieces: &[Piece], memory: Memory) -> Result<Sorted> {
     }
     let mut groups = Sorted::new();
     for piece in filled() {
-        let place = atlas.place(piece.local, piece.length)?;
+        let place = cache.place(piece.local, piece.length)?;
         match groups.iter_mut().find(|(known, _)| *known == place) {
             Some((_, group)) => group.get_or_insert_default().push(*piece),
             None => groups.push((place, Some(vec![*piece]))),
@@ -147,7 +147,7 @@ pub(crate) fn describe(address: u64, length: u64) -> Result<(Place, Sharing)> {
     if !driver::is_initialised() {
         return Ok((Place::Host, Sharing::None));
     }
-    let place = Atlas::default().search(address, length)?;
+    let place = AllocationCache::default().search(address, length)?;
     let sharing = match place {
         Place::Gpu(_) if ipc::can_export(address) => Sharing::CudaIpc,
         Place::Gpu(device) => vmm::sharing(device, address)?,

@@ -1,4 +1,4 @@
-//! What a NIC needs of a GPU.
+//! GPUDirect RDMA: what a NIC needs in order to access GPU memory.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -8,11 +8,11 @@ use cudarc::driver::sys::{
     CUflushGPUDirectRDMAWritesTarget, CUmemRangeHandleType,
 };
 
+use super::copy_stream::{CopyStream, Interconnect};
 use super::device::{attribute, within};
 use super::driver::cu;
-use super::lane::{Lane, Reach};
 use crate::Result;
-use crate::copy::Run;
+use crate::sys::memcpy::Run;
 
 /// A dma-buf of the pages that hold a range of GPU memory, and the range's offset in it.
 pub(crate) fn dma_buf(device: u32, address: u64, length: u64) -> Result<(OwnedFd, u64)> {
@@ -20,7 +20,7 @@ pub(crate) fn dma_buf(device: u32, address: u64, length: u64) -> Result<(OwnedFd
     let (offset, mut descriptor) = (address % page, -1 as c_int);
     let (start, size) = (address - offset, (offset + length).next_multiple_of(page) as usize);
     let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
-    // SAFETY: the first argument is a place for a new descriptor, which is then ours.
+    // SAFETY: the first argument is a valid out-pointer, and we own the new descriptor.
     within(device, || unsafe {
         cu!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), start, size, kind, 0))?;
         Ok((OwnedFd::from_raw_fd(descriptor), offset))
@@ -51,13 +51,15 @@ pub(crate) fn flush_remote_writes(device: u32) -> Result<()> {
     within(device, || unsafe { cu!(cuFlushGPUDirectRDMAWrites(target, scope)) })
 }
 
-/// Copies between a GPU and pinned memory, and returns when the bytes have landed.
+/// Copies between a GPU and page-locked memory, and returns when the bytes have landed.
 ///
 /// # Safety
-/// One end of each run is memory of `device`, and the other is in a [`Pinned`](super::Pinned).
+/// One end of each run is memory of `device`, and the other is in a `PageLockedBuffer`.
 pub(crate) unsafe fn scatter(device: u32, runs: impl Iterator<Item = Run>) -> Result<()> {
     let runs: Vec<_> = runs.collect();
     let bytes = runs.iter().map(|run| run.length).sum();
-    // SAFETY: the caller's promise.
-    unsafe { Lane::take(device)?.copy(runs.into_iter(), bytes, Reach::Host, || Ok(())) }
+    // SAFETY: guaranteed by the caller.
+    unsafe {
+        CopyStream::take(device)?.copy(runs.into_iter(), bytes, Interconnect::Host, || Ok(()))
+    }
 }

@@ -1,18 +1,17 @@
-//! GPU memory to and from a socket, through a ring of two pinned buffers. The GPU works on one
-//! while the socket works on the other.
+//! Staging GPU memory to and from a socket, with double buffering: the GPU works on one page-locked
+//! buffer while the socket works on the other.
 
-use super::lane::{Lane, Reach, STAGING_BYTES};
+use super::copy_stream::{CopyStream, Interconnect, STAGING_BYTES};
 use crate::Result;
-use crate::batch::Direction;
-use crate::copy::packing;
-use crate::span::Span;
+use crate::sys::memcpy::packing;
+use crate::types::{Direction, Span};
 
 /// # Safety
-/// The span's local ranges are memory of the lane's device, and fit its staging memory.
-unsafe fn start(lane: &mut Lane, span: Span, direction: Direction) -> Result<()> {
-    let runs = packing(span, lane.staging(), direction);
-    // SAFETY: the caller's promise, which outlasts the lane.
-    unsafe { lane.start(runs, span.bytes, Reach::Host, || Ok(())) }
+/// The span's local ranges are memory of the stream's device, and fit its staging memory.
+unsafe fn start(copy_stream: &mut CopyStream, span: Span, direction: Direction) -> Result<()> {
+    let runs = packing(span, copy_stream.staging(), direction);
+    // SAFETY: the caller's promise, until the stream is dropped.
+    unsafe { copy_stream.start(runs, span.bytes, Interconnect::Host, || Ok(())) }
 }
 
 /// Hands the local bytes of `span` to `send` in order, as `(address, length)` in host memory.
@@ -24,17 +23,19 @@ pub(crate) unsafe fn stage_out(
     span: Span,
     mut send: impl FnMut((u64, u64)) -> Result<()>,
 ) -> Result<()> {
-    let (mut ring, parts) =
-        ([Lane::take(device)?, Lane::take(device)?], span.split(STAGING_BYTES, usize::MAX));
+    let (mut ring, parts) = (
+        [CopyStream::take(device)?, CopyStream::take(device)?],
+        span.split(STAGING_BYTES, usize::MAX),
+    );
     for step in 0..=parts.len() {
         if let Some(next) = parts.get(step) {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { start(&mut ring[step % 2], *next, Direction::Write)? };
         }
         if let Some(ready) = step.checked_sub(1) {
-            let lane = &mut ring[ready % 2];
-            lane.wait()?;
-            send((lane.staging(), parts[ready].bytes))?;
+            let copy_stream = &mut ring[ready % 2];
+            copy_stream.wait()?;
+            send((copy_stream.staging(), parts[ready].bytes))?;
         }
     }
     Ok(())
@@ -49,13 +50,13 @@ pub(crate) unsafe fn stage_in(
     span: Span,
     mut receive: impl FnMut((u64, u64)) -> Result<()>,
 ) -> Result<()> {
-    let mut ring = [Lane::take(device)?, Lane::take(device)?];
+    let mut ring = [CopyStream::take(device)?, CopyStream::take(device)?];
     for (step, part) in span.split(STAGING_BYTES, usize::MAX).into_iter().enumerate() {
-        let lane = &mut ring[step % 2];
-        lane.wait()?;
-        receive((lane.staging(), part.bytes))?;
-        // SAFETY: the caller's promise.
-        unsafe { start(lane, part, Direction::Read)? };
+        let copy_stream = &mut ring[step % 2];
+        copy_stream.wait()?;
+        receive((copy_stream.staging(), part.bytes))?;
+        // SAFETY: guaranteed by the caller.
+        unsafe { start(copy_stream, part, Direction::Read)? };
     }
-    ring.iter_mut().try_for_each(Lane::wait)
+    ring.iter_mut().try_for_each(CopyStream::wait)
 }

@@ -10,21 +10,20 @@ use cudarc::driver::sys::{
 };
 
 use super::Buffer;
-use super::device::{Current, Device, within};
+use super::device::{ContextGuard, Device, within};
 use super::driver::{self, check, cu, status};
-use crate::patience::Patience;
-use crate::region::Place;
+use crate::types::{Deadline, Place};
 use crate::{Error, Result};
 
 /// Handles up to this one name default streams, which belong to whichever context is current.
 const LAST_DEFAULT_STREAM: u64 = 2;
 
-/// A wait for the caller's work spins at first, and then looks at intervals.
+/// A wait for the caller's stream busy-polls for `SPIN`, and then polls every `INTERVAL`.
 const SPIN: Duration = Duration::from_micros(200);
 const INTERVAL: Duration = Duration::from_micros(50);
 
-/// The end of the work that a stream held at one moment.
-pub(crate) struct Marker {
+/// A CUDA event recorded on the caller's stream. A transfer waits for it before it starts.
+pub(crate) struct StreamEvent {
     context: CUcontext,
     event: CUevent,
     /// False while the event has yet to be recorded on the legacy default stream.
@@ -32,9 +31,9 @@ pub(crate) struct Marker {
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Marker {}
+unsafe impl Send for StreamEvent {}
 
-impl Marker {
+impl StreamEvent {
     /// `None` if there is nothing for memory in `place` to wait for. Host memory waits only for a
     /// stream that the caller named.
     ///
@@ -42,7 +41,7 @@ impl Marker {
     /// `stream` is a default stream or a live one, whose context outlives the result.
     pub unsafe fn on(place: Place, stream: u64) -> Result<Option<Self>> {
         let (mut context, mut event) = (null_mut(), null_mut());
-        // SAFETY: the caller's promise, and the pointers are places for the results.
+        // SAFETY: guaranteed by the caller, and the pointers are valid out-pointers.
         unsafe {
             match place {
                 _ if stream > LAST_DEFAULT_STREAM && driver::is_initialised() => {
@@ -51,11 +50,11 @@ impl Marker {
                 Place::Gpu(device) => context = Device::get(device)?.context,
                 Place::Host => return Ok(None),
             }
-            let _current = Current::push(context)?;
+            let _context = ContextGuard::push(context)?;
             cu!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let marker = Self { context, event, recorded: Cell::new(false) };
-            marker.try_record(stream as CUstream)?;
-            Ok(Some(marker))
+            let this = Self { context, event, recorded: Cell::new(false) };
+            this.try_record(stream as CUstream)?;
+            Ok(Some(this))
         }
     }
 
@@ -63,10 +62,10 @@ impl Marker {
     /// is unusable while a blocking stream is being captured, so [`Self::wait`] tries it again.
     ///
     /// # Safety
-    /// `stream` is a default stream or a live one, and the marker's context is current.
+    /// `stream` is a default stream or a live one, and its context is current.
     unsafe fn try_record(&self, stream: CUstream) -> Result<()> {
         let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the caller's promise, and the second argument is a place for the result.
+        // SAFETY: guaranteed by the caller, and the second argument is a valid out-pointer.
         match unsafe { status!(cuStreamIsCapturing(stream, &mut capture)) } {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => return Ok(()),
             status => check("cuStreamIsCapturing", status)?,
@@ -77,18 +76,18 @@ impl Marker {
                  call outside the capture, or on another stream",
             ));
         }
-        // SAFETY: the caller's promise, and the event is ours.
+        // SAFETY: guaranteed by the caller, and the event is ours.
         unsafe { cu!(cuEventRecord(self.event, stream))? };
         self.recorded.set(true);
         Ok(())
     }
 
-    pub fn wait(&self, patience: &Patience) -> Result<()> {
-        // SAFETY: the context outlives the marker.
-        let (_current, start) = (unsafe { Current::push(self.context)? }, Instant::now());
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        // SAFETY: the context outlives the event.
+        let (_context, start) = (unsafe { ContextGuard::push(self.context)? }, Instant::now());
         while !self.recorded.get() {
             let waiting = "waiting for a CUDA graph capture that blocks the default stream";
-            patience.check().map_err(|error| error.about(waiting))?;
+            deadline.check().map_err(|error| error.about(waiting))?;
             std::thread::sleep(INTERVAL);
             // SAFETY: null is the legacy default stream of the context, which is current.
             unsafe { self.try_record(null_mut())? };
@@ -96,9 +95,9 @@ impl Marker {
         loop {
             // SAFETY: the event is ours.
             match unsafe { status!(cuEventQuery(self.event)) } {
-                CUresult::CUDA_ERROR_NOT_READY => patience.check()?,
+                CUresult::CUDA_ERROR_NOT_READY => deadline.check()?,
                 status => {
-                    patience.progress();
+                    deadline.note_progress();
                     return check("the caller's CUDA stream", status);
                 }
             }
@@ -109,7 +108,7 @@ impl Marker {
     }
 }
 
-impl Drop for Marker {
+impl Drop for StreamEvent {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and may be destroyed before it is reached.
         let _ = unsafe { cu!(cuEventDestroy_v2(self.event)) };
@@ -128,7 +127,7 @@ impl Stream {
     /// A new stream on `device`.
     pub fn new(device: u32) -> Result<Self> {
         let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         within(device, || unsafe { cu!(cuStreamCreate(&mut stream, flags)) })?;
         Ok(Self { device, handle: stream as u64 })
     }

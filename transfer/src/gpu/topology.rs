@@ -1,4 +1,4 @@
-//! Peer access between the GPUs of a host, which is asked for and never assumed.
+//! Peer access between the GPUs of a host, which is queried and enabled before use.
 
 use std::ffi::c_int;
 
@@ -8,7 +8,7 @@ use super::device::{Device, devices, uuid, within};
 use super::driver::{check, cu, status};
 use crate::{Error, Result};
 
-/// What a host's GPUs can do for each other.
+/// The driver's peer access calls, as a trait so that tests can describe other hosts.
 pub(crate) trait Topology {
     fn can_access(&self, from: u32, to: u32) -> Result<bool>;
     fn enable(&self, from: u32, to: u32) -> Result<CUresult>;
@@ -27,14 +27,14 @@ impl Visible {
 impl Topology for Visible {
     fn can_access(&self, from: u32, to: u32) -> Result<bool> {
         let mut able = 0;
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         unsafe { cu!(cuDeviceCanAccessPeer(&mut able, from as c_int, to as c_int))? };
         Ok(able != 0)
     }
 
     fn enable(&self, from: u32, to: u32) -> Result<CUresult> {
         let context = Device::get(to)?.context;
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is never released.
         within(from, || Ok(unsafe { status!(cuCtxEnablePeerAccess(context, 0)) }))
     }
 }

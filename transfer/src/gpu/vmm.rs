@@ -12,7 +12,7 @@ use cudarc::driver::sys::{
 
 use super::device::{attribute, within};
 use super::driver::cu;
-use crate::region::Sharing;
+use crate::types::Sharing;
 use crate::{Error, Result};
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -78,7 +78,7 @@ impl Physical {
         let properties = properties(device, types, attribute(device, nics)? != 0);
         let option = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
         let (mut handle, mut unit) = (0, 0);
-        // SAFETY: each first argument is a place for the result.
+        // SAFETY: each first argument is a valid out-pointer.
         unsafe {
             cu!(cuMemGetAllocationGranularity(&mut unit, &properties, option))?;
             let bytes = bytes.checked_next_multiple_of(unit as u64).unwrap_or(bytes);
@@ -90,21 +90,21 @@ impl Physical {
     /// The piece that is mapped at `address`.
     pub fn at(address: u64) -> Result<Self> {
         let mut handle = 0;
-        // SAFETY: the first argument is a place for the result. Any address may be asked about.
+        // SAFETY: the first argument is a valid out-pointer. Any address may be asked about.
         unsafe { cu!(cuMemRetainAllocationHandle(&mut handle, address as *mut c_void))? };
         Ok(Self(handle))
     }
 
     fn handle_types(&self) -> Result<HandleType> {
         let mut found = properties(0, HandleType(0), false);
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         unsafe { cu!(cuMemGetAllocationPropertiesFromHandle(&mut found, self.0))? };
         Ok(found.requestedHandleTypes)
     }
 
     pub fn export_descriptor(&self) -> Result<OwnedFd> {
         let mut descriptor: c_int = -1;
-        // SAFETY: the first argument is a place for a new descriptor, which is then ours.
+        // SAFETY: the first argument is a valid out-pointer, and we own the new descriptor.
         unsafe {
             cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), self.0, DESCRIPTOR, 0))?;
             Ok(OwnedFd::from_raw_fd(descriptor))
@@ -114,7 +114,7 @@ impl Physical {
     pub fn import_descriptor(descriptor: BorrowedFd) -> Result<Self> {
         // The driver wants the descriptor's value in place of a pointer, not its address.
         let (mut handle, value) = (0, descriptor.as_raw_fd() as usize as *mut c_void);
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, value, DESCRIPTOR))? };
         Ok(Self(handle))
     }
@@ -129,7 +129,7 @@ impl Physical {
     pub fn import_fabric(bytes: &[u8]) -> Result<Self> {
         let mut bytes: [u8; FABRIC_HANDLE_BYTES] = bytes.try_into().map_err(Error::declined)?;
         let mut handle = 0;
-        // SAFETY: the first argument is a place for the result, and the second a whole handle.
+        // SAFETY: the first argument is a valid out-pointer, and the second a whole handle.
         unsafe {
             cu!(cuMemImportFromShareableHandle(&mut handle, bytes.as_mut_ptr().cast(), FABRIC))?
         };
@@ -158,7 +158,7 @@ pub(crate) struct Mapping {
 impl Mapping {
     pub fn reserve(device: u32, bytes: u64) -> Result<Self> {
         let mut address = 0;
-        // SAFETY: the first argument is a place for the result.
+        // SAFETY: the first argument is a valid out-pointer.
         unsafe { cu!(cuMemAddressReserve(&mut address, bytes as usize, 0, 0, 0))? };
         Ok(Self { device, address, reserved_bytes: bytes, pieces: Vec::new() })
     }
@@ -171,7 +171,7 @@ impl Mapping {
     /// Maps `bytes` of `memory` next, for the device to read and write.
     pub fn append(&mut self, memory: &Physical, bytes: u64) -> Result<()> {
         let offset = self.pieces.last().map_or(0, |(offset, bytes)| offset + bytes);
-        crate::region::check_inside(offset, bytes, self.reserved_bytes)?;
+        crate::types::check_inside(offset, bytes, self.reserved_bytes)?;
         let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = CUmemAccessDesc { location: location(self.device), flags };
         // SAFETY: the range is an unused part of our reservation.

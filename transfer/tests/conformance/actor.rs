@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 
 use kvmesh_transfer::{Address, Batch, Engine, Epoch, Incarnation, Piece, Region, RegionId};
 use kvmesh_wire::{codec, frame};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -74,6 +75,8 @@ pub enum Order {
     Swarm(Writes, usize),
     /// Answers with the numbers of threads, file descriptors and shared mappings.
     Census,
+    /// Lowers `RLIMIT_NOFILE`.
+    LimitDescriptors(u64),
 }
 
 struct Actor {
@@ -166,6 +169,10 @@ impl Actor {
                     self.swarm.push(engine);
                 }
                 codec::encode(&())
+            }
+            Order::LimitDescriptors(most) => {
+                let limit = Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) };
+                codec::encode(&setrlimit(Resource::Nofile, limit).unwrap())
             }
             Order::Census => {
                 let entries = |path| std::fs::read_dir(path).unwrap().count();

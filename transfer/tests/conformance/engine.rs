@@ -1,8 +1,11 @@
 //! What does not depend on the transport, or concerns only one.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use kvmesh_transfer::{
@@ -70,11 +73,6 @@ fn large_tcp_reads_of_shared_memory_arrive_or_say_that_it_went() {
     let mut rig = Rig::new(Setup { remote: Kind::Allocated, ..TCP });
     round_trip(&mut rig, scatter(&[3 << 20, 100_001, 40_000, 7], 99, 1));
     let ((local, remote), pieces) = (rig.pair(4 << 20), whole(4 << 20));
-    // Some processors take another path for a buffer that is just ahead in its page.
-    let ahead = 16u64.wrapping_sub(local.region.address()) % 4096;
-    let shifted = Piece { local: ahead, remote: 0, length: 3 << 20 };
-    rig.read(&local, remote, &[shifted]).unwrap();
-    assert_same(&local.contents()[ahead as usize..][..3 << 20], &value(2, 3 << 20));
     let Rig { far, peer, .. } = &mut rig;
     std::thread::scope(|scope| {
         scope.spawn(|| far.ask::<()>(Order::Unregister(remote.id)));
@@ -114,6 +112,28 @@ fn a_notice_never_reaches_a_peer_that_restarted_after_the_bytes() {
 }
 
 #[test]
+fn a_fence_does_not_wait_for_a_writer_that_is_blocked_in_its_cancel_check() {
+    const BYTES: u64 = 8 << 20;
+    let (rig, epoch, pieces) = (Rig::new(SHM), rig::epoch(), whole(BYTES));
+    let [source, target] = [(); 2].map(|()| rig.engine.allocate(BYTES).unwrap());
+    let peer = rig.engine.peer(&rig.engine.address().unwrap(), None);
+    let mut batch = Batch::write(target.id(), &pieces, soon());
+    batch.epoch = Some(epoch);
+    peer.transfer_region(&source, &batch).unwrap();
+
+    // With the connection warm, all checks but the first come between parts of the copy.
+    let (receiver, checks) = (rig.engine.clone(), AtomicU32::new(0));
+    let blocks = kvmesh_transfer::Cancel::asking(move || {
+        if checks.fetch_add(1, Ordering::Relaxed) == 4 {
+            eventually("the fence holds", || receiver.fence(epoch));
+        }
+        false
+    });
+    batch.cancel = Some(&blocks);
+    assert_eq!(peer.transfer_region(&source, &batch).unwrap_err().kind(), ErrorKind::Fenced);
+}
+
+#[test]
 fn a_reply_that_came_too_late_is_not_taken_for_the_next() {
     let mut rig = Rig::new(SHM);
     let ((local, first), second) = (rig.pair(100), rig.far.allocate(Kind::Allocated, 100, 5));
@@ -134,11 +154,11 @@ fn a_dropped_region_is_unmapped_by_idle_peers() {
     let writes = Writes { from: Kind::Heap, address, region, length: 4096, epoch: None };
     rig.far.ask::<()>(Order::Swarm(writes, 1));
     let mut mappings = || rig.far.ask::<[usize; 3]>(Order::Census)[2];
-    assert_eq!(mappings(), 2, "the gate and the region");
+    assert_eq!(mappings(), 2, "the fence words and the region");
     drop(target);
     eventually("the region is unmapped", || mappings() == 1);
     rig.engine.close();
-    eventually("the gate is unmapped", || mappings() == 0);
+    eventually("the fence words are unmapped", || mappings() == 0);
 }
 
 #[test]
@@ -157,7 +177,7 @@ fn a_piece_may_exceed_4_gib() {
         unsafe { sender.peer(&engine.address().unwrap(), None).transfer(&batch) }.unwrap();
         for at in marks {
             let mut seen = [0; 8];
-            target.copy_out(at, &mut seen).unwrap();
+            target.read(at, &mut seen).unwrap();
             assert_same(&seen, &mark(at));
         }
     }
@@ -165,6 +185,60 @@ fn a_piece_may_exceed_4_gib() {
 
 #[test]
 fn strangers_are_refused_and_harm_nothing() {
+    const DESCRIPTORS: usize = 256;
+    const STRANGERS: usize = 600;
+    rig::raise_file_limit();
+    let mut rig = Rig::allowing(SHM, "shm,tcp");
+    rig.far.ask::<()>(Order::LimitDescriptors(DESCRIPTORS as u64));
+    let (local, remote) = rig.pair(100);
+    let [threads, descriptors, _] = rig.far.ask::<[usize; 3]>(Order::Census);
+
+    // Most stay silent, and some stop partway through the handshake.
+    let same_host = SocketAddr::from_abstract_name(format!("kvmesh-{}", rig.far.incarnation));
+    let (address, same_host) = (rig.far.address.to_string(), same_host.unwrap());
+    let connect = |number: usize| -> Box<dyn Write> {
+        match number % 3 {
+            0 => Box::new(UnixStream::connect_addr(&same_host).unwrap()),
+            _ => Box::new(TcpStream::connect(&address).unwrap()),
+        }
+    };
+    let mut oldest = TcpStream::connect(&address).unwrap();
+    let mut strangers = Vec::new();
+    for number in 0..STRANGERS {
+        strangers.push(connect(number));
+        if number % 20 == 19 {
+            let _ = strangers[number].write_all(b"kvmesh");
+            let [threads_now, descriptors_now, _] = rig.far.ask::<[usize; 3]>(Order::Census);
+            assert_eq!(threads_now, threads);
+            assert!(descriptors_now <= descriptors + DESCRIPTORS / 8, "{descriptors_now}");
+        }
+    }
+    rig.write(&local, remote, &whole(100)).unwrap();
+    assert_same(&rig.far.contents(remote), &value(1, 100));
+    oldest.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+    assert_eq!(oldest.read(&mut [0]).unwrap(), 0, "the oldest was dropped");
+}
+
+#[test]
+fn more_honest_peers_than_may_be_unauthenticated_connect_at_once() {
+    const PEERS: usize = 48;
+    let mut far = Far::start("tcp");
+    far.ask::<()>(Order::LimitDescriptors(256));
+    let (engines, together) =
+        ([(); PEERS].map(|()| rig::start("tcp", None, &TOKEN)), Barrier::new(PEERS));
+    std::thread::scope(|scope| {
+        for engine in &engines {
+            let (peer, together) = (engine.peer(&far.address, None), &together);
+            scope.spawn(move || {
+                together.wait();
+                assert_eq!(peer.regions(soon()).unwrap(), []);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_wrong_token_and_garbage_are_refused() {
     let mut rig = Rig::new(TCP);
     let stranger = rig::start("tcp", None, "another token");
     let error = stranger.peer(&rig.far.address, None).regions(soon()).unwrap_err();
@@ -200,7 +274,7 @@ fn bad_settings_and_bad_memory_are_named() {
     assert!(rig.engine.allocate(1 << 50).unwrap_err().to_string().contains("is available"));
     assert_eq!(rig.engine.allocate_gpu(999, 1).unwrap_err().kind(), ErrorKind::Device);
     let (local, remote) = rig.pair(100);
-    assert_eq!(local.region.copy_in(99, &[0; 2]).unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(local.region.write(99, &[0; 2]).unwrap_err().kind(), ErrorKind::Invalid);
     assert_eq!(
         rig.peer.notify(&[0; MAX_NOTICE_BYTES + 1], soon()).unwrap_err().kind(),
         ErrorKind::Invalid

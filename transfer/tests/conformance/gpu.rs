@@ -193,7 +193,7 @@ fn tensors_within_one_allocation_are_reached_one_by_one() {
         assert_same(&rig.far.contents(parts[1]), &value(1, 4096));
         rig.far.ask::<()>(Order::Unregister(parts[1].id));
         assert_eq!(rig.write(&local, parts[1], &whole(1)).unwrap_err().kind(), ErrorKind::Stale);
-        // The driver's import is shared, and must outlast the one that upkeep now drops.
+        // The driver's import is shared, and must outlast the one that maintenance now drops.
         std::thread::sleep(Duration::from_millis(500));
         for part in [0, 2, 3, 4].map(|index| parts[index]) {
             let [piece] = tail(&part);

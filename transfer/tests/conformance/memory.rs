@@ -61,12 +61,12 @@ impl Block {
     }
 
     pub fn fill(&self, version: u64) {
-        self.region.copy_in(0, &value(version, self.region.length())).unwrap();
+        self.region.write(0, &value(version, self.region.length())).unwrap();
     }
 
     pub fn contents(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.region.length() as usize];
-        self.region.copy_out(0, &mut bytes).unwrap();
+        self.region.read(0, &mut bytes).unwrap();
         bytes
     }
 }

@@ -73,14 +73,14 @@ fn measure(setup: Setup) {
     for ((piece_kib, call_mib), [writes, reads]) in shapes.into_iter().zip(&lists) {
         let (per_call, deadline) = (((call_mib << 10) / piece_kib) as usize, soon());
         seen.fill(0);
-        target.region.copy_in(0, &seen).unwrap();
+        target.region.write(0, &seen).unwrap();
         let write = median(5, |_| {
             writes.chunks(per_call).for_each(|it| run(Batch::write(remote.id, it, deadline)))
         });
         let read = median(5, |_| {
             reads.chunks(per_call).for_each(|it| run(Batch::read(remote.id, it, deadline)))
         });
-        target.region.copy_out(0, &mut seen).unwrap();
+        target.region.read(0, &mut seen).unwrap();
         assert_same(&seen, &expected);
         println!("{piece_kib:>10} {call_mib:>10} {:>12.2} {:>12.2}", rate(write), rate(read));
     }

@@ -1,0 +1,36 @@
+//! This engine's side of every connection.
+
+use std::sync::Arc;
+
+use kvmesh_wire::ForkGuard;
+use kvmesh_wire::handshake::Greeter;
+
+use super::notice::Notices;
+use crate::fence::RegionTable;
+use crate::transport::{Driver, Started, Workers};
+use crate::types::{Deadline, check_not_forked};
+use crate::{Result, Transport, Transports};
+
+/// The state that an engine's server, peers and regions share.
+pub(crate) struct LocalEngine {
+    pub greeter: Greeter,
+    /// The transports that the configuration allows.
+    pub transports: Transports,
+    /// Every transport in order of preference, with its driver or the reason that it has none.
+    pub drivers: Vec<(Transport, Started)>,
+    pub regions: Arc<RegionTable>,
+    pub notices: Notices,
+    pub workers: Workers,
+    pub fork: ForkGuard,
+}
+
+impl LocalEngine {
+    pub fn running_drivers(&self) -> impl Iterator<Item = &dyn Driver> {
+        self.drivers.iter().filter_map(|(_, driver)| driver.as_deref().ok())
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        check_not_forked(self.fork)?;
+        Deadline::while_open(&self.workers.closed).check()
+    }
+}

@@ -1,0 +1,16 @@
+//! The control connection between two engines: authentication, region look-ups, permits, notices,
+//! and the transports' own set-up requests.
+
+mod connection;
+mod handshakes;
+mod local;
+mod message;
+pub(crate) mod notice;
+#[cfg(test)]
+mod protocol_1_tests;
+mod server;
+mod session;
+
+pub(crate) use connection::Connection;
+pub(crate) use local::LocalEngine;
+pub(crate) use server::{Server, bind};

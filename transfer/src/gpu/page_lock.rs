@@ -1,0 +1,115 @@
+//! Page-locking a peer's shared memory (`cuMemHostRegister`), so that GPUs can access it.
+
+use std::ffi::c_void;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::copy_stream::{CopyStream, Interconnect};
+use super::device::within;
+use super::driver::cu;
+use crate::sys::memcpy::Run;
+use crate::types::{Deadline, Direction, Span};
+use crate::{Error, Piece, Result};
+
+/// Memory is page-locked on demand in chunks of this size, so that a first transfer does not wait
+/// for a whole segment, and the host program's CUDA calls are never blocked for long.
+const CHUNK_BYTES: u64 = 128 << 20;
+
+/// The page-locked chunks of one mapping, which must outlive this.
+pub(crate) struct PageLocks {
+    base: u64,
+    length: u64,
+    /// For each page-locked chunk, the device whose context registered it. All devices can use it.
+    chunks: Vec<OnceLock<u32>>,
+    locking: Mutex<()>,
+}
+
+impl PageLocks {
+    pub fn new(base: u64, length: u64) -> Self {
+        let chunks = vec![OnceLock::new(); length.div_ceil(CHUNK_BYTES) as usize];
+        Self { base, length, chunks, locking: Mutex::new(()) }
+    }
+
+    pub fn lock_all(&self, device: u32, proceed: impl Fn() -> Result<()>) -> Result<()> {
+        (0..self.chunks.len())
+            .try_for_each(|chunk| proceed().and_then(|()| self.lock_chunk(device, chunk)))
+    }
+
+    pub fn lock_for(&self, device: u32, span: Span, deadline: &Deadline) -> Result<()> {
+        for chunk in within_chunks(span).map(|piece| (piece.remote / CHUNK_BYTES) as usize) {
+            if self.chunks[chunk].get().is_none() {
+                deadline.check().and_then(|()| self.lock_chunk(device, chunk))?;
+                deadline.note_progress();
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The span's local ranges are memory of `device`, and [`Self::lock_for`] has succeeded for it.
+    pub unsafe fn copy(
+        &self,
+        device: u32,
+        span: Span,
+        direction: Direction,
+        proceed: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let runs = within_chunks(span).map(|piece| Run::of(piece, self.base, direction));
+        // SAFETY: guaranteed by the caller.
+        unsafe { CopyStream::take(device)?.copy(runs, span.bytes, Interconnect::Host, proceed) }
+    }
+
+    fn lock_chunk(&self, device: u32, chunk: usize) -> Result<()> {
+        let _alone = self.locking.lock();
+        if self.chunks[chunk].get().is_some() {
+            return Ok(());
+        }
+        let offset = chunk as u64 * CHUNK_BYTES;
+        let (start, bytes) =
+            ((self.base + offset) as *mut c_void, CHUNK_BYTES.min(self.length - offset));
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is part of the mapping, and is unregistered before that goes.
+        let locked = within(device, || unsafe {
+            cu!(cuMemHostRegister_v2(start, bytes as usize, flags))?;
+            let mut seen_at = 0;
+            let found = cu!(cuMemHostGetDevicePointer_v2(&mut seen_at, start, 0));
+            if found.is_err() || seen_at != start as u64 {
+                cu!(cuMemHostUnregister(start))?;
+                return Err(Error::declined("the GPU cannot use host addresses"));
+            }
+            Ok(())
+        });
+        locked
+            .map_err(|error| Error::declined(error.about("cannot page-lock the peer's memory")))?;
+        self.chunks[chunk].get_or_init(|| device);
+        Ok(())
+    }
+}
+
+impl Drop for PageLocks {
+    fn drop(&mut self) {
+        for (chunk, device) in self.chunks.iter().enumerate() {
+            let start = (self.base + chunk as u64 * CHUNK_BYTES) as *mut c_void;
+            // SAFETY: the chunk was registered at this address, and copies borrow `self`.
+            device.get().map(|it| within(*it, || unsafe { cu!(cuMemHostUnregister(start)) }));
+        }
+    }
+}
+
+/// The span's pieces, split at chunk boundaries, which one `cuMemcpyAsync` may not cross.
+fn within_chunks(span: Span) -> impl Iterator<Item = Piece> {
+    span.iter().flat_map(|mut rest| {
+        std::iter::from_fn(move || {
+            let length = rest.length.min(CHUNK_BYTES - rest.remote % CHUNK_BYTES);
+            let part = Piece { length, ..rest };
+            rest = Piece {
+                local: rest.local + length,
+                remote: rest.remote + length,
+                length: rest.length - length,
+            };
+            (length > 0).then_some(part)
+        })
+    })
+}

@@ -1,0 +1,166 @@
+//! Calls to other engines: blocking transfers, and submissions that run in the background.
+
+mod plan;
+mod remote;
+mod submit;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use dashmap::DashMap;
+use kvmesh_wire::{Address, Incarnation, RegionId};
+
+use self::plan::Plan;
+use self::remote::RemoteEngine;
+use self::submit::Queue;
+pub use self::submit::{Pending, Submission};
+use crate::control::LocalEngine;
+use crate::transport::Job;
+use crate::types::{Deadline, Direction, Place};
+use crate::{Batch, Region, RegionInfo, Result, Transport, gpu};
+
+/// The most connections that an engine keeps open. Beyond it, the least recently used are closed.
+const MAX_CONNECTIONS: usize = 2048;
+
+/// Another engine. Clones share one connection, which opens on first use and again after it breaks.
+#[derive(Clone)]
+pub struct Peer {
+    remote: Arc<RemoteEngine>,
+    queue: Arc<Queue>,
+}
+
+impl Peer {
+    /// Where it listens.
+    pub fn address(&self) -> &Address {
+        &self.remote.address
+    }
+
+    /// Connects if need be, and returns the incarnation of the engine that answers.
+    pub fn incarnation(&self, deadline: Instant) -> Result<Incarnation> {
+        self.remote.with_connection(&self.until(deadline), |connection| Ok(connection.incarnation))
+    }
+
+    /// Its current regions, sorted by address.
+    pub fn regions(&self, deadline: Instant) -> Result<Vec<RegionInfo>> {
+        let deadline = &self.until(deadline);
+        self.remote.with_connection(deadline, |connection| connection.list_regions(deadline))
+    }
+
+    /// Connects, and maps and faults in `region`, so that the first transfer is as fast as the
+    /// rest. If this process is using a GPU, the region is made ready for that too.
+    pub fn warm(&self, region: RegionId, deadline: Instant) -> Result<Transport> {
+        let deadline = &self.until(deadline);
+        self.remote.with_connection(deadline, |connection| {
+            let region = &connection.region(region, deadline)?;
+            let place = gpu::device_in_use().map_or(Place::Host, Place::Gpu);
+            let (direction, token) = (Direction::Read, self.remote.begin_call().token);
+            let job = Job { direction, region, pieces: &[], bytes: 0, place, token, deadline };
+            connection.try_channels(&job, |channel| channel.warm(connection, &job))
+        })
+    }
+
+    /// Runs `batch` on the calling thread, and names the transport that carried it: the slowest,
+    /// if its pieces took several. Success means that the bytes are visible at the destination.
+    /// Whatever the outcome, nothing touches the local memory after the return.
+    ///
+    /// # Safety
+    /// Until the call returns, each piece's local range is memory of the kind that `batch.memory`
+    /// states: readable for a write, and writable and otherwise unused for a read. `batch.stream`
+    /// is 0 or a live CUDA stream.
+    pub unsafe fn transfer(&self, batch: &Batch) -> Result<Transport> {
+        let deadline = Deadline::of(batch, &self.remote.local.workers.closed);
+        // SAFETY: guaranteed by the caller.
+        unsafe { Plan::new(batch)?.run(&self.remote, batch, &self.remote.begin_call(), &deadline) }
+    }
+
+    /// [`Self::transfer`] with each [`Piece::local`](crate::Piece::local) an offset in `local`.
+    /// `batch.stream` must be 0.
+    pub fn transfer_region(&self, local: &Region, batch: &Batch) -> Result<Transport> {
+        let (pieces, memory) = local.resolve(batch)?;
+        // SAFETY: the pieces lie in `local`, which outlives the call. No reference to its bytes
+        // exists, and other threads reach them only through `sys::memcpy`, which tolerates races.
+        unsafe { self.transfer(&Batch { pieces: &pieces, memory, ..*batch }) }
+    }
+
+    /// Starts `submission` and returns at once. Submissions to one peer run in order, and one that
+    /// fails does not stop the next.
+    pub fn submit(&self, submission: Submission) -> Result<Pending> {
+        self.queue.push(&self.remote, submission)
+    }
+
+    /// Sends a notice, and returns once it is queued at the peer. It follows every transfer that
+    /// has already returned, though it may reach a later incarnation unless one is expected.
+    pub fn notify(&self, body: &[u8], deadline: Instant) -> Result<()> {
+        self.remote.notify(body, &self.remote.begin_call(), &self.until(deadline))
+    }
+
+    /// Acknowledges an error of kind [`Revoked`](crate::ErrorKind::Revoked). The peer accepts the
+    /// calls made from now on, so first abandon all work that it asked for before it revoked this
+    /// engine. What was already submitted still fails.
+    pub fn resume(&self) {
+        self.remote.acknowledge_revocation();
+    }
+
+    /// For each transport that the current connection has passed over, the latest reason.
+    pub fn passed_over(&self) -> Vec<(Transport, String)> {
+        if self.remote.local.fork.is_inherited() {
+            return Vec::new();
+        }
+        self.remote.current_connection().map(|it| it.passed_over()).unwrap_or_default()
+    }
+
+    fn until(&self, deadline: Instant) -> Deadline<'_> {
+        Deadline::until(deadline, &self.remote.local.workers.closed)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.remote.address).field(&self.remote.expected).finish()
+    }
+}
+
+/// An engine's peers, by address and expected incarnation.
+#[derive(Default)]
+pub(crate) struct Peers(DashMap<(Address, Option<Incarnation>), Peer>);
+
+impl Peers {
+    pub fn get(
+        &self,
+        local: &Arc<LocalEngine>,
+        address: &Address,
+        expected: Option<Incarnation>,
+    ) -> Peer {
+        let new = || Peer {
+            remote: Arc::new(RemoteEngine::new(local.clone(), address.clone(), expected)),
+            queue: Arc::default(),
+        };
+        if local.check_open().is_err() {
+            return new();
+        }
+        self.0.entry((address.clone(), expected)).or_insert_with(new).clone()
+    }
+
+    /// Closes dead and excess connections, and forgets the unconnected peers that nobody holds.
+    pub fn maintain(&self) {
+        let connected = self.all().into_iter().filter_map(|it| Some((it.maintain()?, it)));
+        let mut connected: Vec<_> = connected.collect();
+        if connected.len() > MAX_CONNECTIONS {
+            connected.sort_by_key(|(idle_rounds, _)| *idle_rounds);
+            connected[MAX_CONNECTIONS..].iter().for_each(|(_, remote)| remote.disconnect());
+        }
+        self.0.retain(|_, Peer { remote, .. }| {
+            Arc::strong_count(remote) > 1 || remote.current_connection().is_some()
+        });
+    }
+
+    pub fn clear(&self) {
+        self.all().iter().for_each(|remote| remote.disconnect());
+        self.0.clear();
+    }
+
+    fn all(&self) -> Vec<Arc<RemoteEngine>> {
+        self.0.iter().map(|peer| peer.remote.clone()).collect()
+    }
+}

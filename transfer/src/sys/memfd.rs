@@ -1,0 +1,207 @@
+//! Host memory that other processes can map: sealed memfds.
+
+use std::ffi::c_void;
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+
+use kvmesh_wire::{ForkGuard, Size};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::pool::ThreadPool;
+use crate::{Error, Result};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Memory is faulted in by steps of this size, so that threads can share the work and a deadline
+/// can interrupt it.
+const STEP_BYTES: usize = 16 << 20;
+
+/// From Linux 6.1. It makes huge pages even where transparent huge pages are off for shared memory.
+const MADV_COLLAPSE: i32 = 25;
+
+/// A shared mapping of a whole memfd, which forked children do not inherit.
+pub(crate) struct Mapping {
+    start: usize,
+    length: usize,
+    /// The address range reserved around it, so that huge pages line up.
+    reserved: (usize, usize),
+    fork: ForkGuard,
+}
+
+impl Mapping {
+    /// Maps `length` bytes of `file`, which must be unable to shrink below that.
+    pub fn new(file: BorrowedFd, length: u64) -> Result<Self> {
+        let failed = |error| Error::exhausted(format_args!("map {}", Size(length)), error);
+        let sealed = rustix::fs::fcntl_get_seals(file).map_err(failed)?.contains(SealFlags::SHRINK);
+        if !sealed || (rustix::fs::fstat(file).map_err(failed)?.st_size as u64) < length {
+            return Err(Error::declined("the peer's memory is not sealed at its stated size"));
+        }
+        let (length, room) = (length as usize, length as usize + HUGE_PAGE_BYTES);
+        // SAFETY: the first call takes free address space, and the others stay inside it.
+        unsafe {
+            let base = mm::mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE);
+            let base = base.map_err(failed)? as usize;
+            let start = base.next_multiple_of(HUGE_PAGE_BYTES);
+            let mapping = Self { start, length, reserved: (base, room), fork: ForkGuard::new() };
+            let (at, access) = (start as *mut c_void, ProtFlags::READ | ProtFlags::WRITE);
+            mm::mmap(at, length, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)
+                .and_then(|_| mm::madvise(at, length, Advice::LinuxDontFork))
+                .map_err(failed)?;
+            // Huge pages, and core dumps without the cache, are welcome but not needed.
+            let _ = mm::madvise(at, length, Advice::LinuxHugepage);
+            let _ = mm::madvise(at, length, Advice::LinuxDontDump);
+            Ok(mapping)
+        }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.start as u64
+    }
+
+    /// Pre-faults existing pages into this process's page tables, for as long as `proceed` allows.
+    pub fn fault_in(
+        &self,
+        pool: &ThreadPool,
+        proceed: impl Fn() -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.in_steps(pool, |start, length| {
+            proceed()?;
+            // Read faults map many pages at once, and map shared memory writable.
+            populate(start, length, Advice::LinuxPopulateRead)
+        })
+    }
+
+    fn in_steps(
+        &self,
+        pool: &ThreadPool,
+        step: impl Fn(usize, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        pool.run(self.length.div_ceil(STEP_BYTES), &|index| {
+            let offset = index * STEP_BYTES;
+            step(self.start + offset, STEP_BYTES.min(self.length - offset))
+        })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !self.fork.is_inherited() {
+            // SAFETY: the range is ours, and whoever uses it holds the mapping.
+            let _ = unsafe { mm::munmap(self.reserved.0 as *mut c_void, self.reserved.1) };
+        }
+    }
+}
+
+/// Faults in part of a [`Mapping`].
+fn populate(start: usize, length: usize, advice: Advice) -> Result<()> {
+    // SAFETY: populating changes no byte.
+    match unsafe { mm::madvise(start as *mut c_void, length, advice) } {
+        // Kernels before 5.14 have no such advice.
+        Err(Errno::INVAL) => touch(start, length, rustix::param::page_size()),
+        other => other.map_err(|error| Error::exhausted("fault in shared memory", error))?,
+    }
+    Ok(())
+}
+
+fn touch(start: usize, length: usize, stride: usize) {
+    for address in (start..start + length).step_by(stride) {
+        // SAFETY: the address is inside a live mapping of a file that cannot shrink.
+        unsafe { (address as *const u8).read_volatile() };
+    }
+}
+
+/// A sealed memfd and this process's mapping of it.
+pub(crate) struct SharedMemory {
+    file: OwnedFd,
+    pub mapping: Mapping,
+}
+
+impl SharedMemory {
+    /// Zeroed memory whose pages are allocated when first touched.
+    pub fn sparse(name: &str, bytes: u64) -> Result<Self> {
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .and_then(|file| {
+                rustix::fs::ftruncate(&file, bytes)?;
+                rustix::fs::fcntl_add_seals(
+                    &file,
+                    SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+                )?;
+                Ok(file)
+            })
+            .map_err(|error| Error::exhausted("create shared memory", error))?;
+        Ok(Self { mapping: Mapping::new(file.as_fd(), bytes)?, file })
+    }
+
+    /// Zeroed memory that is all allocated now, in huge pages where the kernel has them.
+    pub fn resident(bytes: u64, pool: &ThreadPool) -> Result<Self> {
+        // Faulting in more than there is would wake the out-of-memory killer, not fail.
+        if let Some(available) = available_bytes().filter(|available| *available < bytes) {
+            return Err(Error::exhausted(
+                format_args!("allocate {}", Size(bytes)),
+                format_args!("only {} of memory is available; ask for less", Size(available)),
+            ));
+        }
+        let memory = Self::sparse("kvmesh-region", bytes)?;
+        memory.mapping.in_steps(pool, |start, length| {
+            // Only a huge page's range that already holds a page can be collapsed.
+            touch(start, length, HUGE_PAGE_BYTES);
+            // SAFETY: collapsing changes no byte, and where it fails small pages serve.
+            unsafe { libc::madvise(start as *mut c_void, length, MADV_COLLAPSE) };
+            populate(start, length, Advice::LinuxPopulateWrite)
+        })?;
+        Ok(memory)
+    }
+
+    /// A descriptor to send to a peer.
+    pub fn share(&self) -> Result<OwnedFd> {
+        Ok(self.file.try_clone()?)
+    }
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for SharedMemory {
+    /// Frees the pages even if a paused peer still maps them.
+    fn drop(&mut self) {
+        if !self.mapping.fork.is_inherited() {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(&self.file, punch, 0, self.mapping.length as u64);
+        }
+    }
+}
+
+/// Whether all of a range is mapped in this process.
+pub(crate) fn is_mapped(address: u64, length: u64) -> bool {
+    let lead = address % rustix::param::page_size() as u64;
+    let (start, length) = ((address - lead) as *mut c_void, (length + lead) as usize);
+    // SAFETY: on Linux this flag makes the call check the range and do nothing else.
+    unsafe { mm::msync(start, length, mm::MsyncFlags::ASYNC) != Err(Errno::NOMEM) }
+}
+
+/// The smaller of the machine's available memory and what this process's cgroups still allow.
+fn available_bytes() -> Option<u64> {
+    let field = |path: &str, name: &str| -> Option<u64> {
+        let text = fs::read_to_string(path).ok()?;
+        text.lines()
+            .find_map(|line| line.strip_prefix(name))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let allowances = std::path::Path::new(own).ancestors().filter_map(|group| {
+        let file = |name| format!("/sys/fs/cgroup{}/memory.{name}", group.display());
+        let used = ["anon ", "shmem "].map(|name| field(&file("stat"), name).unwrap_or(0));
+        Some(field(&file("max"), "")?.saturating_sub(used[0] + used[1]))
+    });
+    allowances.chain(field("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10)).min()
+}

@@ -1,0 +1,9 @@
+//! The operating system: threads, shared memory, memory copies and sockets.
+
+pub(crate) mod memcpy;
+pub(crate) mod memfd;
+pub(crate) mod peer_watch;
+pub(crate) mod pool;
+pub(crate) mod socket;
+pub(crate) mod sync;
+pub(crate) mod threads;

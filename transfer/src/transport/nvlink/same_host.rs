@@ -1,0 +1,55 @@
+//! `nvlink` and `mnnvl` within one host, fenced by the connection's shared fence words.
+
+use std::sync::Arc;
+
+use super::share::{self, Handles, Import, between_gpus, copy};
+use crate::transport::mapped::{Imports, with_permit};
+use crate::transport::{Channel, Context, Job};
+use crate::types::{Place, Sharing};
+use crate::{RegionId, RegionInfo, Result, Transport};
+
+pub(super) struct SameHost {
+    transport: Transport,
+    handles: &'static dyn Handles,
+    same_process: bool,
+    imports: Imports<(RegionId, Place), Import>,
+}
+
+impl SameHost {
+    pub fn new(transport: Transport, handles: &'static dyn Handles, same_process: bool) -> Self {
+        Self { transport, handles, same_process, imports: Imports::new() }
+    }
+
+    fn import(&self, context: &dyn Context, job: &Job) -> Result<Arc<Import>> {
+        let import =
+            || share::import(context, job, self.transport, self.handles, self.same_process);
+        self.imports.get(context, (job.region.id, job.place), job, import)
+    }
+}
+
+impl Channel for SameHost {
+    fn supports(&self, region: &RegionInfo, place: Place) -> Result<(), &'static str> {
+        between_gpus(region, place)?;
+        // VMM memory takes `nvlink` only where `mnnvl`, which is tried first, is not allowed.
+        if self.transport == Transport::Mnnvl && region.sharing == Sharing::CudaIpc {
+            return Err("the region is not VMM memory");
+        }
+        Ok(())
+    }
+
+    fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        self.import(context, job).map(drop)
+    }
+
+    unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        let import = self.import(context, job)?;
+        with_permit(context, job, |permit| {
+            // SAFETY: guaranteed by the caller. The permit keeps the peer from freeing the region.
+            permit.in_rounds(|proceed| unsafe { copy(job, &import, proceed) })
+        })
+    }
+
+    fn maintain(&self, context: &dyn Context) {
+        self.imports.maintain(context);
+    }
+}

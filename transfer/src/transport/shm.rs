@@ -1,0 +1,142 @@
+//! The `shm` transport: the caller maps the peer's memfd and copies for itself.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use kvmesh_wire::codec;
+
+use super::mapped::{ANOTHER_HOST, Imports, JobPermit, with_permit};
+use super::{Caller, Channel, Context, Driver, Job, Reply, Service};
+use crate::fence::{Backing, Refusal};
+use crate::sys::memcpy::{self, Run};
+use crate::sys::memfd::Mapping;
+use crate::types::{Place, Sharing};
+use crate::{Error, RegionId, RegionInfo, Result, Transport, gpu};
+
+/// Jobs from this size on use non-temporal stores. Smaller ones are likely to be read again soon,
+/// so they go through the CPU cache.
+const MIN_STREAMED_BYTES: u64 = 128 << 10;
+
+/// Jobs from this size on use the thread pool. For smaller ones, waking a worker costs as much as
+/// it saves.
+const MIN_PARALLEL_BYTES: u64 = 1 << 20;
+
+/// The share of a job that a thread takes at a time.
+const PART_BYTES: u64 = 256 << 10;
+
+pub(crate) struct Shm;
+
+impl Driver for Shm {
+    fn channel(&self, _offer: &[u8], same_host: bool) -> Result<Box<dyn Channel>, String> {
+        if !same_host {
+            return Err(ANOTHER_HOST.into());
+        }
+        Ok(Box::new(ShmChannel(Imports::new())))
+    }
+
+    fn service(&self, caller: Caller) -> Option<Box<dyn Service>> {
+        caller.same_host.then(|| Box::new(Exporter(caller)) as _)
+    }
+}
+
+/// Answers a region's id with its memfd.
+struct Exporter(Caller);
+
+impl Service for Exporter {
+    fn answer(&mut self, request: &[u8]) -> Result<Reply, Refusal> {
+        match &self.0.regions.entry(codec::decode(request)?)?.backing {
+            Backing::Host(memory) => Ok(Reply::of(&()).with(vec![memory.share()?])),
+            _ => Err(Refusal::Declined("the region is not shared memory".into())),
+        }
+    }
+}
+
+struct MappedRegion {
+    /// Declared first, so that it is dropped before the mapping.
+    page_locks: gpu::PageLocks,
+    mapping: Mapping,
+}
+
+struct ShmChannel(Imports<RegionId, MappedRegion>);
+
+impl ShmChannel {
+    fn get(&self, context: &dyn Context, job: &Job) -> Result<Arc<MappedRegion>> {
+        let region = job.region;
+        self.0.get(context, region.id, job, || {
+            let ((), files) = context.call(Transport::Shm, &region.id, job.deadline)?;
+            let file = files.first().ok_or_else(|| Error::declined("the peer sent no memory"))?;
+            let mapping = Mapping::new(file.as_fd(), region.length)?;
+            Ok(MappedRegion {
+                page_locks: gpu::PageLocks::new(mapping.address(), region.length),
+                mapping,
+            })
+        })
+    }
+}
+
+impl Channel for ShmChannel {
+    fn supports(&self, region: &RegionInfo, _place: Place) -> Result<(), &'static str> {
+        match (region.sharing, region.place) {
+            (Sharing::Memfd, _) => Ok(()),
+            (_, Place::Gpu(_)) => Err("the region is GPU memory"),
+            (_, Place::Host) => Err("the region is private memory; use one from `allocate`"),
+        }
+    }
+
+    fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        let mapped = self.get(context, job)?;
+        let proceed = || with_permit(context, job, |permit| permit.enter_part().map(drop));
+        mapped.mapping.fault_in(&context.workers().copy, proceed)?;
+        match job.place {
+            Place::Host => Ok(()),
+            Place::Gpu(device) => mapped.page_locks.lock_all(device, proceed),
+        }
+    }
+
+    unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        let mapped = self.get(context, job)?;
+        let base = mapped.mapping.address();
+        if let Place::Gpu(device) = job.place {
+            mapped.page_locks.lock_for(device, job.span(), job.deadline)?;
+        }
+        // SAFETY: the caller vouches for the local side. The remote side is inside the mapping,
+        // which `mapped` keeps alive and, for a GPU, page-locked.
+        with_permit(context, job, |permit| unsafe {
+            match job.place {
+                Place::Host => copy_on_host(context, job, base, permit),
+                Place::Gpu(device) => permit.in_rounds(|proceed| {
+                    mapped.page_locks.copy(device, job.span(), job.direction, proceed)
+                }),
+            }
+        })
+    }
+
+    fn maintain(&self, context: &dyn Context) {
+        self.0.maintain(context);
+    }
+}
+
+/// # Safety
+/// As for [`Channel::transfer`], with the region mapped at `base`.
+unsafe fn copy_on_host(
+    context: &dyn Context,
+    job: &Job,
+    base: u64,
+    permit: &JobPermit,
+) -> Result<()> {
+    let run = |piece| Run::of(piece, base, job.direction);
+    if job.bytes < MIN_STREAMED_BYTES {
+        let _guard = permit.enter()?;
+        // SAFETY: guaranteed by the caller.
+        unsafe { memcpy::cached(job.span().iter().map(run)) };
+        return Ok(());
+    }
+    let part_bytes = if job.bytes < MIN_PARALLEL_BYTES { job.bytes } else { PART_BYTES };
+    let parts = job.span().split(part_bytes, usize::MAX);
+    context.workers().copy.run(parts.len(), &|part| {
+        let _guard = permit.enter_part()?;
+        // SAFETY: guaranteed by the caller.
+        unsafe { memcpy::streaming(parts[part].iter().map(run)) };
+        Ok(())
+    })
+}

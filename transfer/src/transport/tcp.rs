@@ -1,0 +1,292 @@
+//! The `tcp` transport: a pool of sockets, each carrying one request at a time.
+//!
+//! ```text
+//! write:  header, bytes ->        read:  header ->
+//!                <- status                      <- status, bytes
+//! ```
+//!
+//! A write's status is sent once its last byte is in the region. Both ends do vectored I/O directly
+//! to and from host memory.
+//!
+//! The listener serves large reads with `sendfile`, which saves it a copy. The kernel may then read
+//! the pages after the region has been retired, so the caller confirms afterwards that it still has
+//! access. Writes are always copied into the socket, since the caller may reuse its memory as soon
+//! as a cancelled call returns.
+
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvmesh_wire::{RegionId, frame};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use socket2::Socket;
+
+use super::{Caller, Channel, Context, Driver, Job, Service};
+use crate::fence::{Access, AccessRequest, Backing, FencingToken, Refusal};
+use crate::sys::socket::FramedSocket;
+use crate::sys::threads::cores;
+use crate::types::{Deadline, Direction, Place, Sharing, Span, joined};
+use crate::{Error, ErrorKind, Result, gpu};
+
+/// The most streams that one job is spread over.
+const MAX_STREAMS: usize = 8;
+
+/// A further stream is worth waking a thread for only with at least this much to carry.
+const MIN_STREAM_BYTES: u64 = 512 << 10;
+
+/// Bounds on one request, and so on the bytes that a refused write wastes.
+const MAX_REQUEST_BYTES: u64 = 256 << 20;
+const MAX_REQUEST_PIECES: usize = 1 << 16;
+
+/// `sendfile` costs a confirming round trip for each job and a system call for each extent, so it
+/// is used only from these sizes on.
+const MIN_SENDFILE_JOB_BYTES: u64 = 1 << 20;
+const MIN_SENDFILE_EXTENT_BYTES: u64 = 32 << 10;
+
+/// Each idle stream costs the peer a thread.
+const MAX_IDLE_STREAMS: usize = 64;
+const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Header {
+    direction: Direction,
+    region: RegionId,
+    token: FencingToken,
+    /// Whether the caller will confirm its access after this read, as `sendfile` requires.
+    may_sendfile: bool,
+    /// Offsets and lengths in the region.
+    extents: SmallVec<[(u64, u64); 2]>,
+}
+
+pub(crate) type Status = Result<(), Refusal>;
+
+pub(crate) struct Tcp;
+
+impl Driver for Tcp {
+    fn channel(&self, _offer: &[u8], _same_host: bool) -> Result<Box<dyn Channel>, String> {
+        Ok(Box::new(SocketPool {
+            idle: Mutex::default(),
+            streams: cores().min(MAX_STREAMS) as u64,
+        }))
+    }
+
+    fn service(&self, caller: Caller) -> Option<Box<dyn Service>> {
+        Some(Box::new(TcpService(caller)))
+    }
+}
+
+struct SocketPool {
+    /// The most recently used one last.
+    idle: Mutex<Vec<(FramedSocket, Instant)>>,
+    streams: u64,
+}
+
+impl SocketPool {
+    fn take(&self, context: &dyn Context, deadline: &Deadline) -> Result<FramedSocket> {
+        while let Some((stream, _)) = { self.idle.lock().pop() } {
+            if !stream.watch().has_hung_up() {
+                return Ok(stream);
+            }
+        }
+        context.open_stream(deadline)
+    }
+
+    fn put_back(&self, stream: FramedSocket) {
+        let mut idle = self.idle.lock();
+        if idle.len() < MAX_IDLE_STREAMS {
+            idle.push((stream, Instant::now()));
+        }
+    }
+
+    /// # Safety
+    /// As for [`Channel::transfer`].
+    unsafe fn request(&self, context: &dyn Context, job: &Job, span: Span) -> Result<()> {
+        let mut stream = self.take(context, job.deadline)?;
+        job.deadline.check()?;
+        // SAFETY: guaranteed by the caller.
+        match unsafe { exchange(&mut stream, job, span) } {
+            Ok(status) => {
+                self.put_back(stream);
+                Ok(status?)
+            }
+            Err(error) => {
+                stream.abort();
+                Err(error.landing_if(job.direction == Direction::Write))
+            }
+        }
+    }
+}
+
+impl Channel for SocketPool {
+    fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        self.take(context, job.deadline).map(|stream| self.put_back(stream))
+    }
+
+    unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
+        let streams = (job.bytes / MIN_STREAM_BYTES).clamp(1, self.streams);
+        let shares = job.span().split(job.bytes.div_ceil(streams), usize::MAX);
+        let outcome = context.workers().streams.run(shares.len(), &|share| {
+            let requests = shares[share].split(MAX_REQUEST_BYTES, MAX_REQUEST_PIECES);
+            // SAFETY: guaranteed by the caller.
+            requests.into_iter().try_for_each(|span| unsafe { self.request(context, job, span) })
+        });
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Unreachable => {
+                context.explain(error, job.region.id, job.token, job.deadline)
+            }
+            _ => error,
+        })?;
+        if may_sendfile(job) {
+            context.check_access(Some(job.region.id), job.token, job.deadline)?;
+        }
+        Ok(())
+    }
+
+    fn maintain(&self, _context: &dyn Context) {
+        self.idle.lock().retain(|(_, since)| since.elapsed() < MAX_IDLE_TIME);
+    }
+}
+
+fn may_sendfile(job: &Job) -> bool {
+    job.direction == Direction::Read
+        && job.region.sharing == Sharing::Memfd
+        && job.bytes >= MIN_SENDFILE_JOB_BYTES
+}
+
+/// # Safety
+/// As for [`Channel::transfer`].
+unsafe fn exchange(stream: &mut FramedSocket, job: &Job, span: Span) -> Result<Status> {
+    let extents = joined(span.iter().map(|piece| (piece.remote, piece.length))).collect();
+    let header = Header {
+        direction: job.direction,
+        region: job.region.id,
+        token: job.token,
+        may_sendfile: may_sendfile(job),
+        extents,
+    };
+    if job.direction == Direction::Write {
+        // SAFETY: guaranteed by the caller.
+        unsafe { send(stream, &header, span, job.place, job.deadline)? };
+        return stream.receive(job.deadline);
+    }
+    stream.send(&header, job.deadline)?;
+    let status: Status = stream.receive(job.deadline)?;
+    if status.is_ok() {
+        // SAFETY: guaranteed by the caller.
+        unsafe { receive(stream, span, job.place, job.deadline)? };
+    }
+    Ok(status)
+}
+
+/// Sends `message` and then the local side of `span`, in one system call where they fit.
+///
+/// # Safety
+/// The span's local ranges are readable memory in `place`.
+unsafe fn send(
+    stream: &mut FramedSocket,
+    message: &impl Serialize,
+    span: Span,
+    place: Place,
+    deadline: &Deadline,
+) -> Result<()> {
+    let mut framed = Vec::with_capacity(128);
+    frame::append(message, &mut framed)?;
+    let mut head = Some((framed.as_ptr() as u64, framed.len() as u64));
+    // SAFETY: the caller's promise covers the span; `framed` and the staged bytes are alive.
+    unsafe {
+        match place {
+            Place::Gpu(device) if span.bytes > 0 => gpu::stage_out(device, span, |staged| {
+                stream.send_ranges(head.take().into_iter().chain([staged]), deadline)
+            }),
+            _ => stream.send_ranges(head.into_iter().chain(local_ranges(span)), deadline),
+        }
+    }
+}
+
+/// # Safety
+/// The span's local ranges are writable memory in `place`.
+unsafe fn receive(
+    stream: &mut FramedSocket,
+    span: Span,
+    place: Place,
+    deadline: &Deadline,
+) -> Result<()> {
+    // SAFETY: the caller's promise covers the span, and the staging memory is alive.
+    unsafe {
+        match place {
+            Place::Host => stream.receive_ranges(local_ranges(span), deadline),
+            Place::Gpu(device) => gpu::stage_in(device, span, |staging| {
+                deadline
+                    .check()
+                    .and_then(|()| stream.receive_ranges([staging].into_iter(), deadline))
+            }),
+        }
+    }
+}
+
+fn local_ranges(span: Span) -> impl Iterator<Item = (u64, u64)> {
+    joined(span.iter().map(|piece| (piece.local, piece.length)))
+}
+
+/// A socket in mid-request. Shutting it down wakes its thread, and the access ends when that thread
+/// drops the admission.
+struct ActiveStream(Arc<Socket>);
+
+impl Access for ActiveStream {
+    fn abort(&self) -> bool {
+        let _ = self.0.shutdown(Shutdown::Both);
+        false
+    }
+}
+
+struct TcpService(Caller);
+
+impl Service for TcpService {
+    fn serve_stream(&mut self, stream: &mut FramedSocket) -> Result<()> {
+        serve(stream, &self.0)
+    }
+}
+
+fn serve(stream: &mut FramedSocket, caller: &Caller) -> Result<()> {
+    let (access, deadline) = (Arc::new(ActiveStream(stream.socket.clone())), Deadline::default());
+    loop {
+        let Header { direction, region, token, may_sendfile, extents } =
+            stream.receive(&deadline)?;
+        let bytes = extents.iter().fold(0, |sum, (_, length)| length.saturating_add(sum));
+        if bytes > MAX_REQUEST_BYTES {
+            return Err(Error::invalid("a request is over the limit"));
+        }
+        let request = AccessRequest { caller: caller.incarnation, region: Some(region), token };
+        let admitted = caller.regions.admit(request, access.clone()).and_then(|admission| {
+            let entry = caller.regions.entry(region)?;
+            Ok((admission, entry.info.pieces(&extents, bytes)?.0, entry))
+        });
+        match (admitted, direction) {
+            (Ok((_admission, pieces, entry)), Direction::Read) => {
+                let (span, place) = (Span::new(&pieces, bytes), entry.info.place);
+                let worthwhile =
+                    may_sendfile && bytes >= extents.len() as u64 * MIN_SENDFILE_EXTENT_BYTES;
+                if let (true, Backing::Host(memory)) = (worthwhile, &entry.backing) {
+                    stream.send(&Status::Ok(()), &deadline)?;
+                    stream.sendfile(memory.as_fd(), &extents)?;
+                    continue;
+                }
+                // SAFETY: the pieces lie in the region, which stays while it is admitted.
+                unsafe { send(stream, &Status::Ok(()), span, place, &deadline)? };
+            }
+            (Ok((admission, pieces, entry)), Direction::Write) => {
+                // SAFETY: as above.
+                unsafe { receive(stream, Span::new(&pieces, bytes), entry.info.place, &deadline)? };
+                drop(admission);
+                stream.send(&Status::Ok(()), &deadline)?;
+            }
+            (Err(refusal), _) => {
+                stream.skip(if direction == Direction::Write { bytes } else { 0 }, &deadline)?;
+                stream.send(&Status::Err(refusal), &deadline)?;
+            }
+        }
+    }
+}

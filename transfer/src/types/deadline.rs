@@ -1,0 +1,93 @@
+//! Timeouts and cancellation.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::{Batch, Cancel, Error, ErrorKind, Result};
+
+/// The longest that a blocked call goes without checking its [`Deadline`].
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Everything that can end a call early: its time limit, a stall timeout, cancellation, and the
+/// closing of the engine. The threads that work on one call share it. The default never expires.
+#[derive(Default)]
+pub(crate) struct Deadline<'a> {
+    time: Option<Instant>,
+    stall: Option<(Duration, Instant)>,
+    progress_nanos: AtomicU64,
+    cancels: [Option<&'a Cancel>; 2],
+    closed: Option<&'a Cancel>,
+}
+
+impl<'a> Deadline<'a> {
+    /// Expires only when the engine is `closed`.
+    pub fn while_open(closed: &'a Cancel) -> Self {
+        Self { closed: Some(closed), ..Self::default() }
+    }
+
+    /// Expires at `time`, or when the engine is `closed`.
+    pub fn until(time: Instant, closed: &'a Cancel) -> Self {
+        Self { time: Some(time), ..Self::while_open(closed) }
+    }
+
+    pub fn of(batch: &Batch<'a>, closed: &'a Cancel) -> Self {
+        let stall = batch.stall.map(|limit| (limit, Instant::now()));
+        Self { stall, cancels: [batch.cancel, None], ..Self::until(batch.deadline, closed) }
+    }
+
+    /// Also expires when `cancel` fires.
+    pub fn or(self, cancel: &'a Cancel) -> Self {
+        Self { cancels: [self.cancels[0], Some(cancel)], ..self }
+    }
+
+    /// Fails once the call should stop. Call it between steps of work. It may run the caller's own
+    /// code, through [`Cancel::asking`].
+    pub fn check(&self) -> Result<()> {
+        if self.cancels.iter().flatten().any(|cancel| cancel.is_cancelled()) {
+            Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled"))
+        } else if self.closed.is_some_and(Cancel::is_cancelled) {
+            Err(Error::new(ErrorKind::Closed, "the transfer engine is closed; start another"))
+        } else if self.time.is_some_and(|time| Instant::now() >= time) {
+            Err(Error::new(ErrorKind::TimedOut, "the deadline passed; allow more time"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Restarts the stall timeout.
+    pub fn note_progress(&self) {
+        if let Some((_, start)) = self.stall {
+            self.progress_nanos.fetch_max(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// [`Self::check`] plus the stall timeout, for use after a wait that timed out. Only such a
+    /// wait counts as a stall, so that the peer is not blamed for time in which this process was
+    /// descheduled.
+    pub fn check_stall(&self) -> Result<()> {
+        self.check()?;
+        let Some((limit, start)) = self.stall else { return Ok(()) };
+        let progress = Duration::from_nanos(self.progress_nanos.load(Ordering::Relaxed));
+        if start.elapsed().saturating_sub(progress) < limit {
+            return Ok(());
+        }
+        let message = format!("nothing moved for {limit:?}; check the peer and the network");
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
+    /// Takes a lock whose holder may be waiting for a peer. It polls with backoff instead of
+    /// parking, which would be unsafe across a fork: see `sys::threads::Monitor`.
+    pub fn lock<'m, T>(&self, mutex: &'m Mutex<T>) -> Result<MutexGuard<'m, T>> {
+        let mut pause = Duration::from_micros(10);
+        loop {
+            if let Some(guard) = mutex.try_lock() {
+                return Ok(guard);
+            }
+            self.check_stall()?;
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(POLL_INTERVAL / 10);
+        }
+    }
+}
