@@ -14,11 +14,12 @@ use super::Disk;
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE_BETWEEN_AUDITS: Duration = Duration::from_secs(1);
 
-/// Audits the disk now, and again whenever it seems untidy, until this future is dropped.
+/// Audits the disk now, and again whenever it may hold forgotten replicas, until this future is
+/// dropped.
 pub async fn keep_tidy(disk: Arc<Disk>, link: Link, member: Joined) {
     loop {
         if audit(&disk, &link, member).await.is_some() {
-            disk.shared.untidy.notified().await;
+            disk.shared.audit_needed.notified().await;
         }
         tokio::time::sleep(PAUSE_BETWEEN_AUDITS).await;
     }

@@ -1,4 +1,4 @@
-//! The directory of a disk: who may use it, and which format it has.
+//! The directory of a disk: its lock, its format version and its file names.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
@@ -33,7 +33,7 @@ impl Directory {
         }
         let mut found = Vec::new();
         (&file).take(LABEL_BYTES as u64).read_to_end(&mut found)?;
-        // A damaged label names no version, and costs nothing.
+        // A damaged label is rewritten. The checksums still protect the data.
         let version = found.first_chunk().map(|version| u16::from_le_bytes(*version));
         if let Some(other) = version.filter(|&it| it != FORMAT_VERSION && found == label(it)) {
             return Err(io::Error::other(format!(

@@ -1,4 +1,4 @@
-//! Where each replica lies, and the disk's identity, in sled.
+//! The disk's index, in sled: each replica's extents, and the disk's id.
 
 use std::ops::Bound;
 use std::path::Path;
@@ -8,7 +8,7 @@ use kvmesh_protocol::wire::codec::Format;
 use kvmesh_protocol::{DiskId, Extents, ReplicaId};
 
 use super::directory::{Directory, retry_while_locked};
-use super::space::Space;
+use super::space::FreeSpace;
 
 const ENTRY: Format = Format { name: "an entry of the disk index", version: 1 };
 /// Shorter than the key of any replica.
@@ -25,7 +25,7 @@ impl Index {
     ///
     /// An index that cannot be read is started afresh. The id goes with it, so the masters stop
     /// counting on what the disk held.
-    pub fn open(directory: &Directory, bytes: u64) -> io::Result<(Self, Space)> {
+    pub fn open(directory: &Directory, bytes: u64) -> io::Result<(Self, FreeSpace)> {
         let path = directory.index();
         let is_locked = |error: &sled::Error| error.to_string().contains("could not acquire lock");
         // sled asserts on some kinds of damage.
@@ -42,7 +42,7 @@ impl Index {
         Ok(Self::load(&path, bytes)?)
     }
 
-    fn load(path: &Path, bytes: u64) -> sled::Result<(Self, Space)> {
+    fn load(path: &Path, bytes: u64) -> sled::Result<(Self, FreeSpace)> {
         let tree = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?;
         let stored = tree.get(ID_KEY)?.and_then(|id| id.as_ref().try_into().ok());
         let id = match stored {
@@ -54,7 +54,7 @@ impl Index {
                 id
             }
         };
-        let mut space = Space::new(bytes);
+        let mut space = FreeSpace::new(bytes);
         for pair in tree.iter() {
             let (key, value) = pair?;
             // What lies beyond the end of a disk that has shrunk is dropped here.
@@ -74,7 +74,7 @@ impl Index {
         Ok(self.tree.get(key_of(replica))?.and_then(|value| extents_in(&value)))
     }
 
-    /// Returns what the replica had before.
+    /// Returns the extents that the replica had before, if any.
     pub fn insert(&self, replica: ReplicaId, extents: &Extents) -> io::Result<Option<Extents>> {
         let before = self.tree.insert(key_of(replica), ENTRY.encode(extents))?;
         Ok(before.and_then(|value| extents_in(&value)))

@@ -9,9 +9,9 @@ pub fn footprint(size: u64) -> u64 {
     size.checked_next_multiple_of(DISK_BLOCK_BYTES).unwrap_or(u64::MAX)
 }
 
-/// Holes, merged with their neighbours.
+/// An extent allocator. Adjacent free ranges (holes) are merged.
 #[derive(Default)]
-pub struct Space {
+pub struct FreeSpace {
     lengths_by_offset: BTreeMap<u64, u64>,
     by_length: BTreeSet<(u64, u64)>,
     free_bytes: u64,
@@ -19,7 +19,7 @@ pub struct Space {
     cursor: u64,
 }
 
-impl Space {
+impl FreeSpace {
     pub fn new(bytes: u64) -> Self {
         let mut space = Self::default();
         space.add(0, bytes);
@@ -30,8 +30,9 @@ impl Space {
         self.free_bytes
     }
 
-    /// Room for an object: right after the last one if it fits there, so that writes run on, and
-    /// otherwise in the largest holes. Fragmentation never refuses it.
+    /// Allocates extents for an object: right after the previous one if it fits there, so that
+    /// writes are sequential, and otherwise in the largest holes. It fails only if there are too
+    /// few free bytes.
     pub fn take(&mut self, size: u64) -> Option<Extents> {
         let mut wanted = Some(footprint(size)).filter(|&wanted| wanted <= self.free_bytes)?;
         let mut extents = Extents::new();

@@ -1,13 +1,19 @@
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use kvmesh_protocol::{Extent, Extents};
+use kvmesh_protocol::{
+    Copied, DISK_BLOCK_BYTES, DiskId, Extent, Extents, OwnExtents, ReplicaId, Report,
+};
 use kvmesh_transfer::{Engine, EngineConfig};
 use tempfile::TempDir;
 
-use super::space::{Space, footprint};
-use super::*;
+use super::directory::{self, Directory};
+use super::files::Files;
+use super::space::{FreeSpace, footprint};
+use super::{Disk, Job};
 use crate::StoreConfig;
+use crate::segments::Segments;
 
 const MIB: u64 = 1 << 20;
 
@@ -29,13 +35,13 @@ fn value(serial: u64, size: u64) -> Vec<u8> {
 }
 
 /// Memory to copy from and to, and a directory for a disk.
-struct Bench {
+struct Fixture {
     segments: Arc<Segments>,
     directory: TempDir,
     _engine: Engine,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let engine = Engine::start(EngineConfig::default()).unwrap();
         let config = StoreConfig::new("127.0.0.1:1".parse().unwrap(), 16 * MIB);
@@ -91,8 +97,8 @@ impl Bench {
             let (region, bytes) =
                 (self.segments.region(memory.region).unwrap(), value(serial, size));
             let (first, second) = bytes.split_at(size as usize / 2);
-            region.copy_in(memory.extents[0].offset, first).unwrap();
-            region.copy_in(memory.extents[1].offset, second).unwrap();
+            region.write(memory.extents[0].offset, first).unwrap();
+            region.write(memory.extents[1].offset, second).unwrap();
             Job { makes: replica(serial), size, memory, source: None }
         };
         let outcomes = self.run(disk, objects.iter().zip(places).map(job).collect());
@@ -107,7 +113,7 @@ impl Bench {
     fn read(&self, disk: &Disk, objects: &[Written]) -> Vec<u64> {
         let places = self.places(objects.iter().map(|object| object.1));
         let region = self.segments.region(places[0].region).unwrap();
-        region.copy_in(0, &vec![0xee; objects.iter().map(|it| it.1 as usize).sum()]).unwrap();
+        region.write(0, &vec![0xee; objects.iter().map(|it| it.1 as usize).sum()]).unwrap();
         let job = |(&(serial, size, checksum), memory): (&Written, &OwnExtents)| Job {
             makes: replica(serial + 1_000_000),
             size,
@@ -120,8 +126,8 @@ impl Bench {
             if outcome != Copied::SourceDamaged {
                 let mut bytes = vec![0; size as usize];
                 let (first, second) = bytes.split_at_mut(size as usize / 2);
-                region.copy_out(place.extents[0].offset, first).unwrap();
-                region.copy_out(place.extents[1].offset, second).unwrap();
+                region.read(place.extents[0].offset, first).unwrap();
+                region.read(place.extents[1].offset, second).unwrap();
                 assert!(outcome == Copied::InMemory && bytes == value(serial, size), "{serial}");
                 served.push(serial);
             }
@@ -136,70 +142,70 @@ fn blocks(serials: std::ops::Range<u64>) -> Vec<(u64, u64)> {
 
 #[test]
 fn objects_of_any_size_come_back_after_a_restart() {
-    let bench = Bench::new();
-    let disk = bench.open(16 * MIB);
-    let written = bench.write(&disk, &[(0, 0), (1, 1), (2, 4096), (3, 4097), (4, 5 * MIB + 3)]);
+    let fixture = Fixture::new();
+    let disk = fixture.open(16 * MIB);
+    let written = fixture.write(&disk, &[(0, 0), (1, 1), (2, 4096), (3, 4097), (4, 5 * MIB + 3)]);
     let id = disk.id();
     drop(disk);
-    let disk = bench.open(16 * MIB);
-    assert_eq!((disk.id(), bench.read(&disk, &written)), (id, vec![0, 1, 2, 3, 4]));
+    let disk = fixture.open(16 * MIB);
+    assert_eq!((disk.id(), fixture.read(&disk, &written)), (id, vec![0, 1, 2, 3, 4]));
 }
 
 #[test]
 fn what_was_moved_in_place_comes_back_through_the_buffer_and_the_reverse() {
-    let bench = Bench::new();
-    let disk = bench.open(16 * MIB);
+    let fixture = Fixture::new();
+    let disk = fixture.open(16 * MIB);
     // Whatever follows the odd one in memory is not in whole blocks.
-    let mut written = bench.write(&disk, &[(0, 16 << 10), (1, 5 * MIB), (2, 1), (3, 5 * MIB)]);
-    assert_eq!(bench.read(&disk, &written), [0, 1, 2, 3]);
+    let mut written = fixture.write(&disk, &[(0, 16 << 10), (1, 5 * MIB), (2, 1), (3, 5 * MIB)]);
+    assert_eq!(fixture.read(&disk, &written), [0, 1, 2, 3]);
     written.reverse();
-    assert_eq!(bench.read(&disk, &written), [3, 2, 1, 0]);
+    assert_eq!(fixture.read(&disk, &written), [3, 2, 1, 0]);
 }
 
 #[test]
 fn a_full_disk_refuses_and_then_fills_its_scattered_holes() {
-    let bench = Bench::new();
-    let disk = bench.open(8 * DISK_BLOCK_BYTES);
-    let mut written = bench.write(&disk, &blocks(0..9));
+    let fixture = Fixture::new();
+    let disk = fixture.open(8 * DISK_BLOCK_BYTES);
+    let mut written = fixture.write(&disk, &blocks(0..9));
     assert_eq!(written.len(), 8);
     disk.discard([1, 3, 6].map(replica).into());
-    written.extend(bench.write(&disk, &[(10, 3 * DISK_BLOCK_BYTES - 5)]));
-    assert_eq!(bench.read(&disk, &written), [0, 2, 4, 5, 7, 10]);
+    written.extend(fixture.write(&disk, &[(10, 3 * DISK_BLOCK_BYTES - 5)]));
+    assert_eq!(fixture.read(&disk, &written), [0, 2, 4, 5, 7, 10]);
 }
 
 #[test]
 fn damage_costs_only_the_objects_that_it_touches() {
-    let bench = Bench::new();
-    let disk = bench.open(MIB);
-    let written = bench.write(&disk, &blocks(0..8));
-    let mut bytes = fs::read(bench.file("kvmesh-data-0")).unwrap();
+    let fixture = Fixture::new();
+    let disk = fixture.open(MIB);
+    let written = fixture.write(&disk, &blocks(0..8));
+    let mut bytes = fs::read(fixture.file("kvmesh-data-0")).unwrap();
     bytes[2 * 4096 + 77] ^= 1;
     bytes.truncate(6 * 4096 + 100);
-    fs::write(bench.file("kvmesh-data-0"), bytes).unwrap();
-    assert_eq!(bench.read(&disk, &written), [0, 1, 3, 4, 5]);
+    fs::write(fixture.file("kvmesh-data-0"), bytes).unwrap();
+    assert_eq!(fixture.read(&disk, &written), [0, 1, 3, 4, 5]);
 
     drop(disk);
-    fs::write(bench.file("kvmesh-label"), b"rubbish, and more").unwrap();
-    assert_eq!(bench.read(&bench.open(MIB), &written), [0, 1, 3, 4, 5]);
+    fs::write(fixture.file("kvmesh-label"), b"rubbish, and more").unwrap();
+    assert_eq!(fixture.read(&fixture.open(MIB), &written), [0, 1, 3, 4, 5]);
 }
 
 #[test]
 fn a_replica_is_not_served_under_the_checksum_of_another() {
-    let bench = Bench::new();
-    let disk = bench.open(MIB);
-    let [(_, size, checksum), _] = bench.write(&disk, &blocks(0..2))[..] else { panic!() };
-    assert!(bench.read(&disk, &[(1, size, checksum)]).is_empty());
+    let fixture = Fixture::new();
+    let disk = fixture.open(MIB);
+    let [(_, size, checksum), _] = fixture.write(&disk, &blocks(0..2))[..] else { panic!() };
+    assert!(fixture.read(&disk, &[(1, size, checksum)]).is_empty());
 }
 
 #[test]
 fn a_disk_opens_and_works_whatever_happened_to_its_index() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     for round in 0..24_u64 {
-        let disk = bench.open(64 * MIB);
-        let written = bench.write(&disk, &blocks(round * 200..round * 200 + 200));
-        assert_eq!(bench.read(&disk, &written).len(), 200, "round {round}");
+        let disk = fixture.open(64 * MIB);
+        let written = fixture.write(&disk, &blocks(round * 200..round * 200 + 200));
+        assert_eq!(fixture.read(&disk, &written).len(), 200, "round {round}");
         drop(disk);
-        for entry in fs::read_dir(bench.file("kvmesh-index")).unwrap() {
+        for entry in fs::read_dir(fixture.file("kvmesh-index")).unwrap() {
             let path = entry.unwrap().path();
             let Ok(mut bytes) = fs::read(&path) else { continue };
             if round % 4 == 3 || path.ends_with("db") {
@@ -215,38 +221,38 @@ fn a_disk_opens_and_works_whatever_happened_to_its_index() {
                 fs::write(path, bytes).unwrap();
             }
         }
-        bench.read(&bench.open(64 * MIB), &written);
+        fixture.read(&fixture.open(64 * MIB), &written);
     }
 }
 
 #[test]
 fn a_resized_disk_keeps_what_still_fits() {
-    let bench = Bench::new();
-    let written = bench.write(&bench.open(MIB), &blocks(0..6));
-    assert_eq!(bench.read(&bench.open(2 * MIB), &written).len(), 6);
-    assert_eq!(bench.read(&bench.open(4 * DISK_BLOCK_BYTES), &written), [0, 1, 2, 3]);
+    let fixture = Fixture::new();
+    let written = fixture.write(&fixture.open(MIB), &blocks(0..6));
+    assert_eq!(fixture.read(&fixture.open(2 * MIB), &written).len(), 6);
+    assert_eq!(fixture.read(&fixture.open(4 * DISK_BLOCK_BYTES), &written), [0, 1, 2, 3]);
 }
 
 #[test]
 fn a_directory_that_cannot_be_lent_is_refused_with_the_reason() {
-    let bench = Bench::new();
-    let refusal = |bytes| Disk::open(bench.directory.path(), bytes).err().unwrap().to_string();
+    let fixture = Fixture::new();
+    let refusal = |bytes| Disk::open(fixture.directory.path(), bytes).err().unwrap().to_string();
     assert!(refusal(100).contains("at least 4096 bytes"));
     assert!(refusal(1 << 60).contains("has room for"));
-    let disk = bench.open(MIB);
-    let written = bench.write(&disk, &blocks(0..1));
+    let disk = fixture.open(MIB);
+    let written = fixture.write(&disk, &blocks(0..1));
     assert!(refusal(DISK_BLOCK_BYTES).contains("in use"));
     drop(disk);
-    fs::write(bench.file("kvmesh-label"), directory::label(2)).unwrap();
+    fs::write(fixture.file("kvmesh-label"), directory::label(2)).unwrap();
     assert!(refusal(MIB).contains("it has format 2"));
-    fs::write(bench.file("kvmesh-label"), directory::label(1)).unwrap();
-    assert_eq!(bench.read(&bench.open(MIB), &written), [0]);
+    fs::write(fixture.file("kvmesh-label"), directory::label(1)).unwrap();
+    assert_eq!(fixture.read(&fixture.open(MIB), &written), [0]);
 }
 
 #[test]
 fn a_range_may_span_files() {
-    let bench = Bench::new();
-    let directory = Directory::claim(bench.directory.path()).unwrap();
+    let fixture = Fixture::new();
+    let directory = Directory::claim(fixture.directory.path()).unwrap();
     let files = Files::open(&directory, 5 * 4096, 2 * 4096).unwrap();
     let mut memory = vec![0; 5 * 4096];
     let start = memory.as_ptr().align_offset(4096);
@@ -261,7 +267,7 @@ fn a_range_may_span_files() {
 
 #[test]
 fn space_is_never_given_out_twice_and_all_comes_back() {
-    let mut space = Space::new(MIB);
+    let mut space = FreeSpace::new(MIB);
     let mut taken: Vec<Extents> = Vec::new();
     for step in 0..5000_u64 {
         let random = xxhash_rust::xxh3::xxh3_64(&step.to_le_bytes());
@@ -274,7 +280,7 @@ fn space_is_never_given_out_twice_and_all_comes_back() {
             }
         }
     }
-    let mut rebuilt = Space::new(MIB);
+    let mut rebuilt = FreeSpace::new(MIB);
     assert!(taken.iter().all(|extents| rebuilt.claim_all(extents)));
     assert!(!rebuilt.claim_all(&taken[0]));
     assert_eq!(rebuilt.free_bytes(), space.free_bytes());
@@ -284,14 +290,14 @@ fn space_is_never_given_out_twice_and_all_comes_back() {
 
 #[test]
 fn a_disk_of_the_first_format_opens() {
-    let bench = Bench::new();
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/disk-format-1");
-    fs::create_dir(bench.file("kvmesh-index")).unwrap();
+    let fixture = Fixture::new();
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/disk-format-1");
+    fs::create_dir(fixture.file("kvmesh-index")).unwrap();
     for name in ["kvmesh-label", "kvmesh-data-0", "kvmesh-index/conf", "kvmesh-index/db"] {
-        fs::copy(fixture.join(name), bench.file(name)).unwrap();
+        fs::copy(stored.join(name), fixture.file(name)).unwrap();
     }
-    let disk = bench.open(MIB);
+    let disk = fixture.open(MIB);
     assert_eq!(disk.id(), DiskId(0x7562635832244d6cb7389574c9267373));
     let written = [(1, 100, 0x3de77962d5193bef), (2, 5000, 0x8b38a4737e5f840a)];
-    assert_eq!(bench.read(&disk, &written), [1, 2]);
+    assert_eq!(fixture.read(&disk, &written), [1, 2]);
 }

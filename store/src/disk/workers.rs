@@ -1,23 +1,38 @@
-//! The threads that wait for a disk, so that nothing else has to.
+//! A disk's threads: one writer and several readers. All blocking disk I/O happens on them.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use kvmesh_protocol::{Copied, ReplicaId, Report};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
-use super::space::Space;
-use super::sweep::{Passage, Sweeper};
-use super::{Job, Shared};
+use super::directory::Directory;
+use super::files::Files;
+use super::index::Index;
+use super::io::{IoBuffer, IoRequest};
+use super::job::Job;
+use super::space::FreeSpace;
 use crate::segments::Segments;
 
-/// Writes that are waiting share one flush of the index, but none waits longer than this for it.
+/// Group commit: queued writes share one flush of the index, which is due this long after the
+/// first.
 const FLUSH_WITHIN: Duration = Duration::from_millis(5);
-/// Keeps a failing disk from failing the master's retries as fast as they come.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// Slows the master's retries against a failing disk.
+const FAILURE_BACKOFF: Duration = Duration::from_millis(100);
+
+/// What the threads of a disk share.
+pub struct Shared {
+    pub files: Files,
+    pub index: Index,
+    /// Notified when the disk may hold replicas that the master has forgotten.
+    pub audit_needed: Notify,
+    pub stopping: AtomicBool,
+    /// Declared last, so that the lock outlasts the index.
+    pub directory: Directory,
+}
 
 /// Copies in one direction. Dropping it fails them all.
 pub struct Batch {
@@ -34,16 +49,17 @@ pub enum Change {
 
 pub struct Writer {
     shared: Arc<Shared>,
-    space: Space,
-    sweeper: Sweeper,
-    /// Reports that wait for the flush, so that what the master hears of survives a kill.
+    space: FreeSpace,
+    buffer: IoBuffer,
+    /// Reports that are held until the index is flushed, so that a replica which the master knows
+    /// of survives a kill.
     unflushed: Vec<(oneshot::Sender<Vec<Report>>, Vec<Report>)>,
     failing: bool,
 }
 
 impl Writer {
-    pub fn new(shared: Arc<Shared>, space: Space) -> Self {
-        Self { shared, space, sweeper: Sweeper::new(), unflushed: Vec::new(), failing: false }
+    pub fn new(shared: Arc<Shared>, space: FreeSpace) -> Self {
+        Self { shared, space, buffer: IoBuffer::new(), unflushed: Vec::new(), failing: false }
     }
 
     pub fn run(mut self, changes: &Receiver<Change>) {
@@ -57,37 +73,38 @@ impl Writer {
                 Change::Write(batch) => self.write(batch),
                 Change::Discard(replicas) => self.discard(&replicas),
             });
-            if let Err(error) = applied.and(self.report()) {
+            if let Err(error) = applied.and(self.flush_and_report()) {
                 if !std::mem::replace(&mut self.failing, true) {
                     let path = self.shared.directory.path();
                     tracing::warn!(?path, %error, "a disk fails to write; puts go on without it");
                 }
-                std::thread::sleep(PAUSE_AFTER_FAILURE);
+                std::thread::sleep(FAILURE_BACKOFF);
             }
         }
     }
 
     fn write(&mut self, Batch { segments, jobs, done }: Batch) -> io::Result<()> {
-        let (mut passages, mut reports) = (Vec::new(), Vec::new());
+        let (mut requests, mut reports) = (Vec::new(), Vec::new());
         for job in &jobs {
             match self.space.take(job.size) {
-                Some(extents) => passages.push(Passage::new(job, job.makes, extents)),
+                Some(extents) => requests.push(IoRequest::new(job, job.makes, extents)),
                 None => reports.push(Report::Copied(job.makes, Copied::Failed)),
             }
         }
         if !reports.is_empty() {
-            // The master sends only what fits, so some of what is here is not wanted any more.
-            self.shared.untidy.notify_one();
+            // The master sends only what fits, so the disk must hold replicas that it has
+            // forgotten.
+            self.shared.audit_needed.notify_one();
         }
-        let mut written = self.sweeper.write(&self.shared.files, &segments, &mut passages);
-        for passage in passages {
-            let (replica, outcome) = (passage.job.makes, passage.outcome());
+        let mut written = self.buffer.write(&self.shared.files, &segments, &mut requests);
+        for request in requests {
+            let (replica, outcome) = (request.job.makes, request.outcome());
             let mut unused = None;
             if written.is_ok() && outcome != Copied::Failed {
-                written = self.shared.index.insert(replica, &passage.extents).map(|it| unused = it);
+                written = self.shared.index.insert(replica, &request.extents).map(|it| unused = it);
             }
             if written.is_err() || outcome == Copied::Failed {
-                unused = Some(passage.extents);
+                unused = Some(request.extents);
             }
             self.space.release(&unused.unwrap_or_default());
             reports.push(Report::Copied(replica, outcome));
@@ -105,7 +122,7 @@ impl Writer {
         Ok(())
     }
 
-    fn report(&mut self) -> io::Result<()> {
+    fn flush_and_report(&mut self) -> io::Result<()> {
         let unflushed = std::mem::take(&mut self.unflushed);
         if !unflushed.is_empty() {
             self.shared.index.flush()?;
@@ -117,26 +134,26 @@ impl Writer {
 
 /// Serves promotions until the disk is dropped.
 pub fn read(shared: &Shared, batches: &Receiver<Batch>, changes: &Sender<Change>) {
-    let mut sweeper = Sweeper::new();
+    let mut buffer = IoBuffer::new();
     while let Ok(Batch { segments, jobs, done }) = batches.recv()
         && !shared.stopping.load(Ordering::Relaxed)
     {
         // With no extents, a replica that the index lacks fails its checksum like any other.
-        let passage = |job| {
+        let request = |job| {
             let &Job { source, .. } = job;
             let (replica, _) = source?;
             let extents = shared.index.get(replica).ok().flatten().unwrap_or_default();
-            Some(Passage::new(job, replica, extents))
+            Some(IoRequest::new(job, replica, extents))
         };
-        let mut passages: Vec<Passage> = jobs.iter().filter_map(passage).collect();
-        sweeper.read(&shared.files, &segments, &mut passages);
+        let mut requests: Vec<IoRequest> = jobs.iter().filter_map(request).collect();
+        buffer.read(&shared.files, &segments, &mut requests);
 
         let (mut reports, mut damaged) = (Vec::new(), Vec::new());
-        for passage in &passages {
-            let outcome = passage.outcome();
-            reports.push(Report::Copied(passage.job.makes, outcome));
-            if outcome == Copied::SourceDamaged && !passage.extents.is_empty() {
-                damaged.extend(passage.job.source.map(|(replica, _)| replica));
+        for request in &requests {
+            let outcome = request.outcome();
+            reports.push(Report::Copied(request.job.makes, outcome));
+            if outcome == Copied::SourceDamaged && !request.extents.is_empty() {
+                damaged.extend(request.job.source.map(|(replica, _)| replica));
             }
         }
         if !damaged.is_empty() {
