@@ -9,7 +9,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyBytes;
 
 use crate::error::{from_store, from_transfer, invalid};
-use crate::guest::{Wish, aside, blocking};
+use crate::gil::{PyCancel, blocking, on_thread};
 use crate::handles::{Lookup, Prepared};
 use crate::pieces::Pieces;
 use crate::report::{self, Outcome, Stat, Totals, outcome, parse_pin};
@@ -18,12 +18,12 @@ use crate::view::Value;
 
 type Keys = Vec<PyBackedStr>;
 /// Replicas, replace, pin, time to live, and where the first copy goes.
-type Terms = (i64, bool, PyBackedStr, Option<Duration>, Option<String>);
+type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>);
 
 #[pyclass(frozen, module = "kvmesh._native")]
 pub struct Client {
     inner: kvmesh::Client,
-    wish: Option<Cancel>,
+    caller_cancel: Option<Cancel>,
     /// Where its own store listens, if it lends memory.
     #[pyo3(get)]
     store_address: Option<String>,
@@ -35,7 +35,7 @@ impl Client {
         py: Python<'_>,
         work: impl FnOnce(kvmesh::Client) -> T + Send,
     ) -> PyResult<T> {
-        blocking(py, self.wish.clone(), |cancel| work(self.inner.with_cancel(cancel)))
+        blocking(py, self.caller_cancel.clone(), |cancel| work(self.inner.with_cancel(cancel)))
     }
 
     fn flags<'py>(
@@ -52,7 +52,7 @@ fn check_one_each(keys: &Keys, count: usize, what: &str) -> PyResult<()> {
     (keys.len() == count).then_some(()).ok_or_else(mismatch)
 }
 
-fn put_options((replicas, replace, pin, time_to_live, near): Terms) -> PyResult<PutOptions> {
+fn put_options((replicas, replace, pin, time_to_live, near): PutArguments) -> PyResult<PutOptions> {
     let replicas = u8::try_from(replicas)
         .map_err(|_| invalid(format_args!("replicas: {replicas} is not a number of copies")))?;
     let mut options = PutOptions::default().replicas(replicas);
@@ -66,14 +66,14 @@ impl Client {
     #[new]
     fn new(py: Python<'_>, settings: HashMap<String, String>, wait: bool) -> PyResult<Self> {
         let settings = Settings::parse(settings)?;
-        let connected = aside(py, move || match settings.memory {
+        let connected = on_thread(py, move || match settings.memory {
             0 if wait => Ok((kvmesh::Client::connect(&settings.client)?, None)),
             0 => Ok((kvmesh::Client::unconnected(&settings.client)?, None)),
             _ => kvmesh::connect_lending(&settings.client, settings.store())
                 .map(|(client, address)| (client, Some(address.to_string()))),
         });
         let (inner, store_address) = connected?.map_err(from_store)?;
-        Ok(Self { inner, wish: None, store_address })
+        Ok(Self { inner, caller_cancel: None, store_address })
     }
 
     #[pyo3(signature = (*, namespace = None, timeout = None, hold = None, cancel = None))]
@@ -82,14 +82,16 @@ impl Client {
         namespace: Option<&str>,
         timeout: Option<Duration>,
         hold: Option<Duration>,
-        cancel: Option<PyRef<'_, Wish>>,
+        cancel: Option<PyRef<'_, PyCancel>>,
     ) -> Self {
         let inner =
             namespace.map_or_else(|| self.inner.clone(), |it| self.inner.with_namespace(it));
         let inner = timeout.map(|it| inner.with_timeout(it)).unwrap_or(inner);
         let inner = hold.map(|it| inner.with_hold(it)).unwrap_or(inner);
-        let wish = cancel.map(|wish| wish.0.clone()).or_else(|| self.wish.clone());
-        Self { inner, wish, store_address: self.store_address.clone() }
+        let caller_cancel = cancel
+            .map(|caller_cancel| caller_cancel.0.clone())
+            .or_else(|| self.caller_cancel.clone());
+        Self { inner, caller_cancel, store_address: self.store_address.clone() }
     }
 
     #[getter]
@@ -104,7 +106,7 @@ impl Client {
         stream: u64,
         parent: Option<&str>,
         groups: Option<Keys>,
-        terms: Terms,
+        terms: PutArguments,
     ) -> PyResult<Outcome<'py, bool>> {
         let (py, sources, options) = (sources.py(), sources.get(), put_options(terms)?);
         check_one_each(&keys, sources.rows().count(), "values")?;

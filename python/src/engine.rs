@@ -8,16 +8,17 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::error::{closed, from_transfer};
-use crate::guest::{aside, blocking, polling};
-use crate::handles::Slot;
+use crate::gil::{blocking, on_thread, polling};
+use crate::handles::TakeOnce;
 use crate::pieces::Pieces;
 use crate::settings::{Settings, named};
 
 /// How long a region that Python drops waits for a peer that is paused in mid-copy.
-const RETIRE_PATIENCE: Duration = Duration::from_secs(5);
+const RETIRE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Repeats a wait until it no longer times out, or `timeout` has passed.
-fn persist(
+/// Repeats `wait` with short deadlines, so that Ctrl-C is noticed, until it stops timing out or
+/// `timeout` has passed.
+fn retry_until(
     py: Python<'_>,
     timeout: Duration,
     wait: impl Fn(Instant) -> transfer::Result<()> + Sync,
@@ -43,7 +44,7 @@ impl Engine {
     fn new(py: Python<'_>, settings: HashMap<String, String>) -> PyResult<Self> {
         let settings = Settings::parse(settings)?;
         let timeout = settings.timeout();
-        let started = aside(py, || transfer::Engine::start(settings.engine()))?;
+        let started = on_thread(py, || transfer::Engine::start(settings.engine()))?;
         Ok(Self { inner: started.map_err(from_transfer)?, timeout })
     }
 
@@ -66,7 +67,7 @@ impl Engine {
 
     fn allocate(&self, py: Python<'_>, bytes: u64) -> PyResult<Region> {
         let engine = self.inner.clone();
-        let region = aside(py, move || engine.allocate(bytes))?;
+        let region = on_thread(py, move || engine.allocate(bytes))?;
         Ok(Region(Some((region.map_err(from_transfer)?, None))))
     }
 
@@ -87,7 +88,7 @@ impl Engine {
 
     fn revoke(&self, py: Python<'_>, peer: u128, timeout: Duration) -> PyResult<()> {
         let (engine, deadline) = (self.inner.clone(), Instant::now() + timeout);
-        aside(py, move || engine.revoke(Incarnation::from_bits(peer), deadline))?
+        on_thread(py, move || engine.revoke(Incarnation::from_bits(peer), deadline))?
             .map_err(from_transfer)
     }
 
@@ -124,7 +125,7 @@ impl Region {
     }
 
     fn retire(&self, py: Python<'_>, timeout: Duration) -> PyResult<()> {
-        persist(py, timeout, |soon| self.region().retire(soon))
+        retry_until(py, timeout, |soon| self.region().retire(soon))
     }
 }
 
@@ -134,13 +135,13 @@ impl Drop for Region {
         let (mut region, borrowed, mut in_use) = (Some(region), memory.is_some(), false);
         let mut release = || {
             let Some(region) = region.take().filter(|_| borrowed) else { return };
-            let retired = region.retire(Instant::now() + RETIRE_PATIENCE);
+            let retired = region.retire(Instant::now() + RETIRE_TIMEOUT);
             in_use = retired.is_err_and(|error| error.kind() == ErrorKind::TimedOut);
             if in_use {
                 std::mem::forget(region);
             }
         };
-        // During the exit the GIL cannot be given up, and the second call does the work.
+        // At interpreter exit the GIL cannot be released. Then the second call does the work.
         Python::try_attach(|py| drop(blocking(py, None, |_| release())));
         release();
         if in_use {
@@ -154,17 +155,17 @@ impl Drop for Region {
 pub struct Peer(transfer::Peer);
 
 /// A batch as Python states it: whether it writes, both sides' memory, and the CUDA stream.
-type Order<'py> = (bool, Bound<'py, Pieces>, Bound<'py, PyAny>, u64);
+type BatchArguments<'py> = (bool, Bound<'py, Pieces>, Bound<'py, PyAny>, u64);
 
-struct Plan {
+struct OwnedBatch {
     writes: bool,
     pieces: Vec<Piece>,
     memory: transfer::Memory,
     stream: u64,
 }
 
-impl Plan {
-    fn new((writes, local, remote, stream): &Order<'_>) -> PyResult<Self> {
+impl OwnedBatch {
+    fn new((writes, local, remote, stream): &BatchArguments<'_>) -> PyResult<Self> {
         let local = local.get();
         if !writes {
             local.check_writable()?;
@@ -190,10 +191,15 @@ impl Plan {
 
 #[pymethods]
 impl Peer {
-    fn transfer(&self, py: Python<'_>, order: Order<'_>, timeout: Duration) -> PyResult<&str> {
-        let plan = Plan::new(&order)?;
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        order: BatchArguments<'_>,
+        timeout: Duration,
+    ) -> PyResult<&str> {
+        let owned = OwnedBatch::new(&order)?;
         let moved = blocking(py, None, |cancel| {
-            let mut batch = plan.batch(Instant::now() + timeout);
+            let mut batch = owned.batch(Instant::now() + timeout);
             batch.cancel = Some(&cancel);
             // SAFETY: `order` outlives the call, and keeps buffers in place and tensors alive.
             // Whoever made it from raw addresses has vouched for them.
@@ -205,36 +211,38 @@ impl Peer {
     fn submit(
         &self,
         py: Python<'_>,
-        order: Order<'_>,
+        order: BatchArguments<'_>,
         notice: Option<&[u8]>,
         timeout: Duration,
     ) -> PyResult<Transfer> {
-        let (plan, memory) = (Plan::new(&order)?, order.1.unbind());
+        let (owned, memory) = (OwnedBatch::new(&order)?, order.1.unbind());
         let transfer = blocking(py, None, |_| {
             let deadline = Instant::now() + timeout;
             // SAFETY: as above, and `Transfer` keeps the memory until the batch has ended.
-            let mut submission = unsafe { Submission::default().with(&plan.batch(deadline)) }?;
+            let mut submission = unsafe { Submission::default().with(&owned.batch(deadline)) }?;
             if let Some(notice) = notice {
                 submission = submission.with_notice(notice, deadline)?;
             }
-            Ok(Transfer { pending: self.0.submit(submission)?, memory: Slot::new(memory) })
+            Ok(Transfer { pending: self.0.submit(submission)?, memory: TakeOnce::new(memory) })
         })?;
         transfer.map_err(from_transfer)
     }
 
     fn notify(&self, py: Python<'_>, notice: Vec<u8>, timeout: Duration) -> PyResult<()> {
         let (peer, deadline) = (self.0.clone(), Instant::now() + timeout);
-        aside(py, move || peer.notify(&notice, deadline))?.map_err(from_transfer)
+        on_thread(py, move || peer.notify(&notice, deadline))?.map_err(from_transfer)
     }
 
     fn id(&self, py: Python<'_>, timeout: Duration) -> PyResult<u128> {
         let (peer, deadline) = (self.0.clone(), Instant::now() + timeout);
-        aside(py, move || peer.incarnation(deadline))?.map(|it| it.to_bits()).map_err(from_transfer)
+        on_thread(py, move || peer.incarnation(deadline))?
+            .map(|it| it.to_bits())
+            .map_err(from_transfer)
     }
 
     fn regions(&self, py: Python<'_>, timeout: Duration) -> PyResult<Vec<(u64, u64, Option<u32>)>> {
         let (peer, deadline) = (self.0.clone(), Instant::now() + timeout);
-        let regions = aside(py, move || peer.regions(deadline))?.map_err(from_transfer)?;
+        let regions = on_thread(py, move || peer.regions(deadline))?.map_err(from_transfer)?;
         Ok(regions.iter().map(|region| (region.address, region.length, region.gpu())).collect())
     }
 
@@ -247,7 +255,7 @@ impl Peer {
 pub struct Transfer {
     pending: Pending,
     /// Kept until the transfer is seen to have ended.
-    memory: Slot<Py<Pieces>>,
+    memory: TakeOnce<Py<Pieces>>,
 }
 
 #[pymethods]

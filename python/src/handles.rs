@@ -1,4 +1,4 @@
-//! Things that last until Python closes or drops them.
+//! Handles that Python closes or drops: lookups, prepared buffers and local clusters.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -7,15 +7,15 @@ use kvmesh::transfer;
 use pyo3::prelude::*;
 
 use crate::error::from_store;
-use crate::guest::{aside, blocking};
+use crate::gil::{blocking, on_thread};
 use crate::pieces::Pieces;
 use crate::settings::Settings;
 
 /// A value that can be taken once. Its lock is held only under the GIL, so a fork never inherits it
 /// locked.
-pub struct Slot<T>(Mutex<Option<T>>);
+pub struct TakeOnce<T>(Mutex<Option<T>>);
 
-impl<T> Slot<T> {
+impl<T> TakeOnce<T> {
     pub fn new(value: T) -> Self {
         Self(Mutex::new(Some(value)))
     }
@@ -35,12 +35,16 @@ pub struct Lookup {
     /// Each key's size, or None for a miss.
     #[pyo3(get)]
     sizes: Vec<Option<u64>>,
-    hold: Slot<kvmesh::Lookup>,
+    hold: TakeOnce<kvmesh::Lookup>,
 }
 
 impl From<kvmesh::Lookup> for Lookup {
     fn from(lookup: kvmesh::Lookup) -> Self {
-        Self { prefix: lookup.prefix(), sizes: lookup.sizes().to_vec(), hold: Slot::new(lookup) }
+        Self {
+            prefix: lookup.prefix(),
+            sizes: lookup.sizes().to_vec(),
+            hold: TakeOnce::new(lookup),
+        }
     }
 }
 
@@ -78,11 +82,11 @@ impl Lookup {
 
 /// Keeps a buffer ready for fast transfers until it is closed or dropped.
 #[pyclass(frozen, module = "kvmesh._native")]
-pub struct Prepared(Slot<(transfer::Prepared, Py<Pieces>)>);
+pub struct Prepared(TakeOnce<(transfer::Prepared, Py<Pieces>)>);
 
 impl Prepared {
     pub fn new(prepared: transfer::Prepared, memory: Py<Pieces>) -> Self {
-        Self(Slot::new((prepared, memory)))
+        Self(TakeOnce::new((prepared, memory)))
     }
 }
 
@@ -99,7 +103,7 @@ impl Prepared {
 pub struct Cluster {
     #[pyo3(get)]
     address: String,
-    running: Slot<kvmesh::LocalCluster>,
+    running: TakeOnce<kvmesh::LocalCluster>,
 }
 
 #[pymethods]
@@ -107,9 +111,9 @@ impl Cluster {
     #[new]
     fn new(py: Python<'_>, settings: HashMap<String, String>) -> PyResult<Self> {
         let Settings { memory, client, .. } = Settings::parse(settings)?;
-        let cluster = aside(py, move || kvmesh::LocalCluster::start_with(memory, &client))?;
+        let cluster = on_thread(py, move || kvmesh::LocalCluster::start_with(memory, &client))?;
         let cluster = cluster.map_err(from_store)?;
-        Ok(Self { address: cluster.address().to_string(), running: Slot::new(cluster) })
+        Ok(Self { address: cluster.address().to_string(), running: TakeOnce::new(cluster) })
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

@@ -10,7 +10,7 @@ mod allocator;
 mod client;
 mod engine;
 mod error;
-mod guest;
+mod gil;
 mod handles;
 mod pieces;
 mod report;
@@ -35,7 +35,7 @@ mod native {
         client::Client,
         command,
         engine::{Engine, Peer, Region, Transfer},
-        guest::{Wish, forked, leave},
+        gil::{PyCancel, forked, leave},
         handles::{Cluster, Lookup, Prepared},
         pieces::Pieces,
         settings::{duration, size, switch},

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::error::invalid;
-use crate::guest::Visit;
+use crate::gil::CallGuard;
 use crate::table::Table;
 use crate::view::View;
 
@@ -39,9 +39,9 @@ impl Pieces {
         lengths: &Bound<'_, PyAny>,
         owner: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
-        let _visit = Visit::begin(addresses.py())?;
+        let _guard = CallGuard::begin(addresses.py())?;
         let addresses = Table::read("addresses", addresses)?;
-        let lengths = addresses.companion("lengths", lengths)?;
+        let lengths = addresses.broadcast("lengths", lengths)?;
         let (memory, owners) = (Memory::Detect, owner.into_iter().collect());
         Ok(Self { addresses, lengths, memory, owners, ..Self::none() })
     }
@@ -51,7 +51,7 @@ impl Pieces {
     #[staticmethod]
     #[pyo3(name = "_of")]
     fn of(values: &Bound<'_, PyAny>, describe: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let _visit = Visit::begin(values.py())?;
+        let _guard = CallGuard::begin(values.py())?;
         let mut pieces = Self::none();
         for value in values.try_iter()? {
             let value = value?;
@@ -140,7 +140,7 @@ impl Pieces {
     /// Where each run lies on the other side. `offsets` has a number for each run, or one for each
     /// row, whose runs then follow one another.
     pub fn offsets(&self, what: &str, offsets: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
-        let _visit = Visit::begin(offsets.py())?;
+        let _guard = CallGuard::begin(offsets.py())?;
         let given = Table::read(what, offsets)?;
         if given.ends == self.addresses.ends {
             return Ok(given.numbers);

@@ -1,4 +1,4 @@
-//! Answers as Python values.
+//! Converting results to Python values.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

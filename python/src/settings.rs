@@ -16,7 +16,7 @@ use crate::error::{from_store, invalid};
 /// Longer times are cut to this, which no clock overflows on.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
-/// Python's arguments over the `KVMESH_*` variables.
+/// Python's keyword arguments, with the `KVMESH_*` variables as defaults.
 pub struct Settings {
     pub client: ClientOptions,
     pub memory: u64,

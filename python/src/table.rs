@@ -11,7 +11,7 @@ use pyo3::types::{PyInt, PyList};
 use crate::error::invalid;
 use crate::view::View;
 
-/// The most that a table gets room for on the evidence of its first row.
+/// A table reserves room as if all rows were as long as the first, up to this many numbers.
 const MAX_GUESSED_NUMBERS: usize = 1 << 20;
 
 /// Numbers in rows, one row for each key. A flat list has rows of one.
@@ -85,9 +85,9 @@ impl Table {
         length
     }
 
-    /// One number from `source` for each of this table's. As in NumPy, it may also be a single
-    /// number, or a single row that all rows share.
-    pub fn companion(&self, what: &str, source: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    /// Reads one number from `source` for each of this table's. As in NumPy's broadcasting,
+    /// `source` may also be a single number, or a single row that all rows share.
+    pub fn broadcast(&self, what: &str, source: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
         if source.is_instance_of::<PyInt>() || source.len().is_err() {
             return Ok(vec![number(what, source)?; self.numbers.len()]);
         }

@@ -92,7 +92,7 @@ impl Drop for View {
     }
 }
 
-/// A fetched value that lends its bytes without another copy.
+/// A fetched value that exposes its bytes through the buffer protocol, without a copy.
 #[pyclass(module = "kvmesh._native")]
 pub struct Value(pub Vec<u8>);
 
