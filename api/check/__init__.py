@@ -1,0 +1,1 @@
+"""Compares what kvmesh offers with the snapshots of its last release."""
