@@ -6,7 +6,7 @@ use kvmesh_protocol::MasterId;
 use kvmesh_protocol::wire::codec::DecodeError;
 use kvmesh_protocol::wire::{Address, ClusterId, ExposedWithoutToken};
 
-use crate::state::StateError;
+use crate::catalog::CatalogError;
 
 const REPLACE: &str = "run `kvmesh member remove` for its id, start it with a new --id, --join \
                        and an empty --data-dir, and run `kvmesh member add`";
@@ -113,10 +113,10 @@ impl MasterError {
         Self::Internal(cause.to_string())
     }
 
-    pub(crate) fn unreadable(error: impl Into<StateError>) -> Self {
+    pub(crate) fn unreadable(error: impl Into<CatalogError>) -> Self {
         match error.into() {
-            error @ (StateError::Unreadable(DecodeError::UnknownVersion { .. })
-            | StateError::ClusterVersion(_)) => Self::LaterRelease(error.to_string()),
+            error @ (CatalogError::Unreadable(DecodeError::UnknownVersion { .. })
+            | CatalogError::ClusterVersion { .. }) => Self::LaterRelease(error.to_string()),
             error => Self::damaged(error),
         }
     }

@@ -16,16 +16,20 @@ mod catalog;
 mod config;
 mod error;
 pub mod eviction;
+mod hash;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it does I/O")]
 mod http;
 mod leader;
 mod master;
 mod metrics;
 mod raft;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it does I/O")]
 mod server;
 mod settings;
 #[cfg(test)]
 mod sim;
 pub mod state;
+#[allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it does I/O")]
 mod storage;
 
 pub use config::MasterConfig;

@@ -13,6 +13,7 @@ mod pipe;
 mod protocol_1_tests;
 pub(crate) mod report;
 mod transfer;
+mod version;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -29,8 +30,9 @@ use self::callers::Callers;
 use self::peers::Peers;
 use self::pipe::Budget;
 pub(crate) use self::report::Report;
+use crate::catalog::ClusterVersion;
 use crate::metrics::Timings;
-use crate::raft::{Effect, Input, LoadedSnapshot, Node, Recovered, TICK};
+use crate::raft::{Driver, Effect, Input, LoadedSnapshot, Next, Node, Recovered, TICK, step};
 use crate::state::Now;
 use crate::storage::{DataDir, DiskWriter, Identity, Job};
 use crate::{MasterConfig, MasterError};
@@ -52,6 +54,7 @@ pub(crate) fn run(
             greeter: Greeter::new(config.trust.clone(), Role::Master, Incarnation::mint()),
             caller_budget: Budget::default(),
             peer_budget: Budget::default(),
+            supported_version: node.supported_version(),
         });
         let timings = Timings::default();
         let server = shared.server.clone();
@@ -123,6 +126,7 @@ struct Shared {
     greeter: Greeter,
     caller_budget: Budget,
     peer_budget: Budget,
+    supported_version: ClusterVersion,
 }
 
 /// See the module. Its mailbox is bounded by its senders: each connection has one batch in it at a
@@ -160,54 +164,17 @@ impl Server {
         if self.ended.is_none() {
             return;
         }
-        self.node.do_afterwork();
-        let has_calls = self.serve_calls();
-        self.node.hand_out();
-        self.perform_effects();
-        let has_work = self.node.flush(self.now());
-        self.perform_effects();
-        if let Some(error) = self.node.failure() {
-            return self.end(Err(error.clone()));
-        }
-        if self.node.has_left() {
-            return self.end(Ok(()));
-        }
-        let is_busy = has_calls || has_work || self.node.has_afterwork();
+        let is_busy = match step(self) {
+            Ok(Next::Stop) => return self.end(Ok(())),
+            Ok(next) => next == Next::Soon,
+            Err(error) => return self.end(Err(error)),
+        };
         self.is_scheduled = is_busy || self.callers.linger.goes_on();
         if self.is_scheduled {
             // Sockets and timers get their turn first.
             let turn = tokio::task::yield_now().into_actor(self);
             context.spawn(turn.map(|(), it, context| it.work(context)));
         }
-    }
-
-    fn perform_effects(&mut self) {
-        while self.node.failure().is_none()
-            && let Some(effect) = self.node.next_effect()
-        {
-            self.perform(effect);
-        }
-    }
-
-    fn perform(&mut self, effect: Effect) {
-        match effect {
-            Effect::Send(to, message) => self.send_to_peer(to, &message),
-            Effect::Reply(ticket, response) => self.reply(ticket, response),
-            Effect::Redirect(view) => self.reply_to_all(&Response::View(view)),
-            Effect::Disk(work) => self.submit(Job::Log(work)),
-            Effect::SaveSnapshot(point, chunks) => self.submit(Job::Save(point, chunks)),
-            Effect::SendSnapshot { to, term, meta, chunks } => {
-                self.send_snapshot(to, term, meta, chunks);
-            }
-            // With no thread to be had, it is dropped here after all.
-            Effect::Discard(state) => _ = std::thread::Builder::new().spawn(|| drop(state)),
-            Effect::GroupChanged => self.relink(),
-        }
-    }
-
-    fn now(&self) -> Now {
-        let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Now { monotonic: self.started.elapsed(), unix }
     }
 
     fn submit(&self, job: Job) {
@@ -224,6 +191,38 @@ impl Server {
 
     fn end(&mut self, outcome: Result<(), MasterError>) {
         _ = self.ended.take().map(|ended| ended.send(outcome));
+    }
+}
+
+impl Driver for Server {
+    fn node(&mut self) -> &mut Node {
+        &mut self.node
+    }
+
+    fn serve_requests(&mut self) -> bool {
+        self.serve_calls()
+    }
+
+    fn perform(&mut self, effect: Effect) {
+        match effect {
+            Effect::Send(to, message) => self.send_to_peer(to, &message),
+            Effect::Reply(ticket, response) => self.reply(ticket, response),
+            Effect::Redirect(view) => self.reply_to_all(&Response::View(view)),
+            Effect::Disk(work) => self.submit(Job::Log(work)),
+            Effect::SaveSnapshot(point, chunks) => self.submit(Job::Save(point, chunks)),
+            Effect::SendSnapshot { to, term, meta, chunks } => {
+                self.send_snapshot(to, term, meta, chunks);
+            }
+            // With no thread to be had, it is dropped here after all.
+            Effect::Discard(state) => _ = std::thread::Builder::new().spawn(|| drop(state)),
+            Effect::AskVersion { to, asked_at } => self.ask_version(to, asked_at),
+            Effect::GroupChanged => self.relink(),
+        }
+    }
+
+    fn now(&self) -> Now {
+        let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Now { monotonic: self.started.elapsed(), unix }
     }
 }
 

@@ -1,7 +1,9 @@
 //! What an operator can tune. None of it changes what a log means.
 
+use std::num::NonZeroU16;
 use std::time::Duration;
 
+use crate::catalog::ClusterVersion;
 use crate::eviction::{Evictor, Lru};
 
 /// Which objects leave first.
@@ -42,6 +44,19 @@ pub struct Settings {
     pub hold_share: f64,
     /// How fast repair and drain copy, in the whole cluster.
     pub repair_bytes_per_second: u64,
+    /// Whether a lookup or commit is answered before its effect on holds and on the eviction order
+    /// is worked out. It lowers latency, and changes no result.
+    pub defer_bookkeeping: bool,
+    /// The highest cluster version that this master reports and accepts, if that is to be lower
+    /// than its release supports. It keeps a rollback to an older release possible.
+    pub max_cluster_version: Option<NonZeroU16>,
+}
+
+impl Settings {
+    pub(crate) fn supported_version(&self) -> ClusterVersion {
+        let cap = self.max_cluster_version.map_or(u16::MAX, NonZeroU16::get);
+        ClusterVersion::LATEST.min(ClusterVersion(cap))
+    }
 }
 
 impl Default for Settings {
@@ -54,6 +69,8 @@ impl Default for Settings {
             eviction: EvictionPolicy::Default,
             hold_share: 0.5,
             repair_bytes_per_second: 512 << 20,
+            defer_bookkeeping: true,
+            max_cluster_version: None,
         }
     }
 }

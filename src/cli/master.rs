@@ -1,5 +1,6 @@
 //! `kvmesh master`.
 
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -46,6 +47,9 @@ pub struct CatalogArgs {
     /// Serve the status page, /metrics, /healthz and /readyz here
     #[arg(long, env = "KVMESH_HTTP", value_name = "ADDR")]
     http: Option<Address>,
+    /// Keep the cluster version at or below this, so that an older release can be put back
+    #[arg(long, env = "KVMESH_MAX_CLUSTER_VERSION", value_name = "N")]
+    max_cluster_version: Option<NonZeroU16>,
     /// How long a store may be silent before it gets no new writes [default: 1s]
     #[arg(long, env = "KVMESH_SUSPECT_AFTER", value_name = "TIME")]
     #[arg(value_parser = positive_duration, help_heading = "Tuning")]
@@ -76,6 +80,10 @@ pub struct CatalogArgs {
     #[arg(long, env = "KVMESH_KEEP_DISK_FOR", value_name = "TIME")]
     #[arg(value_parser = positive_duration, help_heading = "Tuning")]
     keep_disk_for: Option<Duration>,
+    /// Answer lookups and commits before updating holds and the eviction order [default: true]
+    #[arg(long, env = "KVMESH_DEFER_BOOKKEEPING", value_name = "BOOL", value_parser = parse_switch)]
+    #[arg(help_heading = "Tuning")]
+    defer_bookkeeping: Option<bool>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -99,6 +107,8 @@ impl CatalogArgs {
         settings.writer_timeout = self.writer_timeout.unwrap_or(settings.writer_timeout);
         settings.disk_kept_for = self.keep_disk_for.unwrap_or(settings.disk_kept_for);
         settings.hold_share = self.hold_share.unwrap_or(settings.hold_share);
+        settings.defer_bookkeeping = self.defer_bookkeeping.unwrap_or(settings.defer_bookkeeping);
+        settings.max_cluster_version = self.max_cluster_version;
         settings.eviction = match self.eviction {
             Eviction::Default => EvictionPolicy::Default,
             Eviction::Lru => EvictionPolicy::Lru,

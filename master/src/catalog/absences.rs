@@ -1,6 +1,6 @@
-//! Why keys left, in bounded memory.
+//! Remembers why recently departed keys left, in a fixed-size hash table.
 
-use kvmesh_protocol::Absence;
+use super::types::Absence;
 
 const BUCKETS: usize = 1 << 15;
 const BUCKET_KEYS: usize = 8;

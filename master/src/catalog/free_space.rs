@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvmesh_protocol::{Extent, Extents};
+use super::error::{CatalogError, require};
+use super::record::Place;
+use super::types::{Extent, Extents};
 
-use super::require;
-use crate::catalog::record::Place;
-use crate::state::StateError;
-
-/// Replicas take whole cache lines. This is part of what a logged [`Place::Run`] means.
+/// Allocations are rounded up to a cache line. Changing this would change what a logged
+/// [`Place::Run`] means.
 pub const GRANULE_BYTES: u64 = 64;
 
 /// The most extents of one replica, so that its placement fits a frame.
@@ -17,8 +16,8 @@ const MAX_EXTENTS: u64 = 1 << 17;
 /// A replica in this many extents is read as fast as one in a single extent.
 const FEW_EXTENTS: usize = 4;
 
-/// Free runs merge only while they lie side by side. A segment that is refilled to the last byte
-/// would crumble for ever, so one in pieces is worth keeping this fraction (one in so many) free.
+/// A segment that is always refilled to the last byte fragments without limit. So a fragmented one
+/// keeps 1/32 of its capacity free, which lets free runs coalesce.
 const SLACK_DIVISOR: u64 = 32;
 
 /// The memory that an object takes. An empty one takes some too, so that eviction bounds their
@@ -75,14 +74,16 @@ impl FreeSpace {
         self.free >= bytes && (runs <= MAX_EXTENTS || self.free / runs > bytes / MAX_EXTENTS)
     }
 
-    /// Whether `bytes` fit so well that evicting more would not pay.
-    pub fn is_roomy_for(&self, bytes: u64) -> bool {
+    /// Whether `bytes` can be allocated without evicting: they fit, and either leave slack or need
+    /// only a few extents.
+    pub fn fits_without_eviction(&self, bytes: u64) -> bool {
         let longest = self.by_length.iter().rev().take(FEW_EXTENTS).map(|&(length, _)| length);
         self.fits(bytes)
             && (self.free - bytes >= self.capacity / SLACK_DIVISOR || longest.sum::<u64>() >= bytes)
     }
 
-    /// Takes a footprint in as few extents as possible: the longest runs, then the tightest.
+    /// Allocates `bytes` in as few extents as possible: the longest runs first, then the best fit
+    /// for the remainder.
     pub fn take(&mut self, bytes: u64) -> Option<Place> {
         if self.free < bytes {
             return None;
@@ -104,8 +105,8 @@ impl FreeSpace {
         })
     }
 
-    /// Takes an extent that a leader chose.
-    pub fn claim(&mut self, Extent { offset, length }: Extent) -> Result<(), StateError> {
+    /// Allocates the exact extent that a log record names.
+    pub fn claim(&mut self, Extent { offset, length }: Extent) -> Result<(), CatalogError> {
         let (start, run) = self.run_at_or_before(offset).unwrap_or_default();
         let end = offset.saturating_add(length);
         require(length > 0 && end <= start + run, "an extent is not free")?;

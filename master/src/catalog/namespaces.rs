@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Usage, need, require};
+use super::error::{CatalogError, need, require};
+use super::usage::Usage;
 use crate::eviction::NamespaceId;
-use crate::state::StateError;
 
 /// Hashes the keys and groups of one namespace, alike on every master and across clears.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub struct Namespace {
     pub name: String,
     pub hasher: KeyHasher,
     pub quota: Option<u64>,
-    /// Its name has passed to a successor, and its objects await the sweep.
+    /// It was cleared: a new namespace has its name, and its objects await garbage collection.
     pub cleared: bool,
     /// What counts against the quota. Its entries are objects.
     pub usage: Usage,
@@ -68,15 +68,15 @@ impl Namespaces {
         self.by_name.get(name).copied()
     }
 
-    pub fn get(&self, id: NamespaceId) -> Result<&Namespace, StateError> {
+    pub fn get(&self, id: NamespaceId) -> Result<&Namespace, CatalogError> {
         need(self.by_id.get(&id), UNKNOWN)
     }
 
-    pub fn get_mut(&mut self, id: NamespaceId) -> Result<&mut Namespace, StateError> {
+    pub fn get_mut(&mut self, id: NamespaceId) -> Result<&mut Namespace, CatalogError> {
         need(self.by_id.get_mut(&id), UNKNOWN)
     }
 
-    pub fn named_mut(&mut self, name: &str) -> Result<&mut Namespace, StateError> {
+    pub fn named_mut(&mut self, name: &str) -> Result<&mut Namespace, CatalogError> {
         self.get_mut(need(self.id(name), UNKNOWN)?)
     }
 
@@ -95,7 +95,7 @@ impl Namespaces {
     }
 
     /// A cleared namespace that still has objects.
-    pub fn unswept(&self) -> Option<NamespaceId> {
+    pub fn next_to_collect(&self) -> Option<NamespaceId> {
         self.cleared.iter().copied().find(|&id| self[id].usage.entries > 0)
     }
 
@@ -107,14 +107,14 @@ impl Namespaces {
         id
     }
 
-    pub fn open(&mut self, id: NamespaceId, name: String) -> Result<(), StateError> {
+    pub fn open(&mut self, id: NamespaceId, name: String) -> Result<(), CatalogError> {
         require(self.id(&name).is_none(), "two namespaces have one name")?;
         self.insert(id, Namespace::new(name.clone()))?;
         self.by_name.insert(name, id);
         Ok(())
     }
 
-    pub fn clear(&mut self, id: NamespaceId, successor: NamespaceId) -> Result<(), StateError> {
+    pub fn clear(&mut self, id: NamespaceId, successor: NamespaceId) -> Result<(), CatalogError> {
         let old = self.get_mut(id)?;
         require(!std::mem::replace(&mut old.cleared, true), "a namespace is cleared twice")?;
         let mut new = Namespace::new(old.name.clone());
@@ -126,12 +126,12 @@ impl Namespaces {
         self.insert(successor, new)
     }
 
-    pub fn restore_cleared(&mut self, id: NamespaceId, name: String) -> Result<(), StateError> {
+    pub fn restore_cleared(&mut self, id: NamespaceId, name: String) -> Result<(), CatalogError> {
         self.cleared.insert(id);
         self.insert(id, Namespace { cleared: true, ..Namespace::new(name) })
     }
 
-    pub fn close(&mut self, id: NamespaceId) -> Result<(), StateError> {
+    pub fn close(&mut self, id: NamespaceId) -> Result<(), CatalogError> {
         let namespace = need(self.by_id.remove(&id), UNKNOWN)?;
         if !self.cleared.remove(&id) {
             self.by_name.remove(&namespace.name);
@@ -139,7 +139,7 @@ impl Namespaces {
         require(namespace.is_unused(), "a namespace is closed while in use")
     }
 
-    fn insert(&mut self, id: NamespaceId, namespace: Namespace) -> Result<(), StateError> {
+    fn insert(&mut self, id: NamespaceId, namespace: Namespace) -> Result<(), CatalogError> {
         require(self.by_id.insert(id, namespace).is_none(), "two namespaces have one id")
     }
 }

@@ -1,17 +1,16 @@
-//! One object, laid out for ten million of them.
+//! One object's metadata, kept compact because a catalog holds tens of millions.
 
 use std::borrow::Cow;
 
-use kvmesh_protocol::{Pin, ReplicaId};
-
-use crate::catalog::record::{MediumId, Place, Replica, ReplicaList, UnixMs};
+use super::record::{Place, Replica, ReplicaList};
+use super::types::{Absence, MediumId, Pin, ReplicaId, UnixMs};
 use crate::eviction::NamespaceId;
 
 #[derive(Clone, Debug)]
 pub struct Object {
     pub size: u64,
-    /// At least one, each on another medium, and at most one on a disk. Those on media that are
-    /// gone stay listed until the sweep comes by.
+    /// At least one, each on a different medium, and at most one on a disk. Those on media that are
+    /// gone stay listed until garbage collection drops them.
     pub replicas: Replicas,
     pub expires: Option<UnixMs>,
     pub namespace: NamespaceId,
@@ -21,6 +20,23 @@ pub struct Object {
 }
 
 const _: () = assert!(size_of::<Option<Object>>() <= 48);
+
+/// Whether an object in the table can be read, and from where.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Availability {
+    InMemory,
+    OnDisk,
+    /// Its only replica is on a disk whose store may come back.
+    Away,
+    /// It is logically deleted, and awaits garbage collection.
+    Gone(Absence),
+}
+
+impl Availability {
+    pub fn is_readable(self) -> bool {
+        matches!(self, Self::InMemory | Self::OnDisk)
+    }
+}
 
 /// What an object counts for against a quota.
 pub fn charge(size: u64, replicas: u8) -> u64 {

@@ -1,39 +1,21 @@
-//! What the log holds: decisions, never requests.
+//! Log records. They hold the leader's decisions, never the requests that led to them.
 //!
-//! These types are a stored format. A released struct or variant never changes, and an enum gains
-//! variants only at its end, which no leader writes before a higher cluster version is logged.
+//! These types are a stored format, and the encoding is positional. A released struct or variant
+//! never changes, and an enum gains variants only at its end. A new variant, here or in a type that
+//! a record contains, needs a new cluster version in [`Record::min_version`].
 
-use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 
-use kvmesh_protocol::wire::codec::{self, Format};
-use kvmesh_protocol::wire::{ClusterId, SHARD};
-use kvmesh_protocol::{
-    Absence, CopyPath, Edited, Extent, Join, Key, Pin, ReplicaId, Shortage, StoreId,
-};
+use kvmesh_protocol::wire::SHARD;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::types::{
+    Absence, ClusterId, CopyPath, Edited, Extent, Key, MediumId, Pin, ReplicaId, Shortage, StoreId,
+    StoreOffer, UnixMs, WriterId,
+};
+use super::version::ClusterVersion;
 use crate::eviction::{NamespaceId, Slot};
-
-/// A log entry is a list of records.
-pub const ENTRY: Format = Format { name: "a log entry", version: 1 };
-
-/// The set of records that this release knows.
-pub const CLUSTER_VERSION: u16 = 1;
-
-/// A segment or a disk. The two share one sequence of numbers, none of which is issued twice.
-pub type MediumId = NonZeroU32;
-
-/// Milliseconds since 1970.
-pub type UnixMs = NonZeroU64;
-
-/// An epoch of this cluster and shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct WriterId {
-    pub term: u64,
-    pub serial: u64,
-}
 
 /// Where a replica lies in its medium.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,12 +47,12 @@ impl Replica {
 
 pub type ReplicaList = SmallVec<[Replica; 1]>;
 
-/// An object that has space and is not visible yet.
+/// An object whose space is reserved and whose put has not committed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Draft {
+pub struct PendingObject {
     pub key: Key,
     pub size: u64,
-    /// Hashes that advise eviction.
+    /// The hashes of its parent's key and of its group, for the evictor.
     pub parent: Option<u64>,
     pub group: Option<u64>,
     pub replicas: ReplicaList,
@@ -79,7 +61,7 @@ pub struct Draft {
 /// The decision on one object of a put.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Item {
-    Granted(Draft),
+    Granted(PendingObject),
     AlreadyStored,
     BeingWritten,
     Refused(Shortage),
@@ -97,23 +79,23 @@ pub struct Reservation {
 }
 
 impl Item {
-    pub fn draft(&self) -> Option<&Draft> {
+    pub fn pending(&self) -> Option<&PendingObject> {
         match self {
-            Self::Granted(draft) => Some(draft),
+            Self::Granted(pending) => Some(pending),
             _ => None,
         }
     }
 }
 
 impl Reservation {
-    pub fn drafts(&self) -> impl Iterator<Item = &Draft> {
-        self.items.iter().filter_map(Item::draft)
+    pub fn pending_objects(&self) -> impl Iterator<Item = &PendingObject> {
+        self.items.iter().filter_map(Item::pending)
     }
 }
 
 /// What became of one item of a reservation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum CommitOutcome {
     /// It is visible in this slot, which is vacant or has the key's previous object.
     Stored(Slot),
     Freed,
@@ -128,17 +110,17 @@ pub enum Receipt {
     Cleared(u64),
 }
 
-/// A store's membership, with a medium for each segment and disk that it offered.
+/// A store's offer, with the medium id given to each of its segments and disks.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Membership {
+pub struct Registration {
     pub store: StoreId,
-    pub join: Join,
+    pub offer: StoreOffer,
     pub segments: Vec<MediumId>,
     pub disks: Vec<MediumId>,
 }
 
-/// A replica that a store is making. It has its whole order, which must outlive its source: only
-/// the store's report shows that nothing writes to the target any more.
+/// A copy that a store is making. It keeps the whole order even if the source is dropped, because
+/// only the store's report proves that nothing writes to the target any more.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CopyJob {
     pub slot: Slot,
@@ -150,9 +132,10 @@ pub struct CopyJob {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Record {
+    /// Gives the cluster its id. In a snapshot, `version` is the current cluster version.
     Founded {
         cluster: ClusterId,
-        version: u16,
+        version: ClusterVersion,
     },
     EpochOpened(WriterId),
     /// Frees the reservations, and forgets the receipts, below this sequence.
@@ -169,7 +152,7 @@ pub enum Record {
         writer: WriterId,
         sequence: u64,
         expires: Option<UnixMs>,
-        outcomes: Vec<Outcome>,
+        outcomes: Vec<CommitOutcome>,
     },
     Answered {
         writer: WriterId,
@@ -189,7 +172,7 @@ pub enum Record {
         successor: NamespaceId,
     },
     NamespaceClosed(NamespaceId),
-    StoreJoined(Arc<Membership>),
+    StoreJoined(Arc<Registration>),
     StoreDraining(StoreId),
     /// Its segments, quarantines and copies are gone, and its disks are away.
     StoreGone(StoreId),
@@ -199,47 +182,48 @@ pub enum Record {
     /// Frees the writer's quarantine on that store.
     Fenced(StoreId, WriterId),
     CopyStarted(StoreId, Box<CopyJob>),
-    /// The target joins its object, or is freed. The checksum is that of a replica on disk.
+    /// If `kept`, the target becomes a replica of its object; otherwise it is freed. `checksum`
+    /// applies to a replica on disk.
     CopyEnded {
         store: StoreId,
         replica: ReplicaId,
         kept: bool,
         checksum: u64,
     },
+    /// Every member supports this cluster version, so its records may follow.
+    VersionRaised(ClusterVersion),
 }
 
-/// A list that is encoded an element at a time, and decodes as a `Vec`.
-#[derive(Default)]
-pub struct Batch {
-    count: u64,
-    bytes: Vec<u8>,
-}
-
-impl Batch {
-    /// The size at which a batch is worth sending.
-    const FULL_BYTES: usize = 1 << 20;
-
-    pub fn push(&mut self, element: &impl Serialize) {
-        codec::encode_into(element, &mut self.bytes);
-        self.count += 1;
-    }
-
-    pub fn len(&self) -> u64 {
-        self.count
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.count == 0
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.bytes.len() >= Self::FULL_BYTES
-    }
-
-    /// Empties the batch.
-    pub fn take(&mut self, format: Format) -> Vec<u8> {
-        let mut list = format.encode(&std::mem::take(&mut self.count));
-        list.append(&mut self.bytes);
-        list
+impl Record {
+    /// The first cluster version at which this record may be logged. The catalog refuses it below
+    /// that, on the leader too. Keep the match exhaustive, so that a new record must name its own.
+    pub fn min_version(&self) -> ClusterVersion {
+        match self {
+            Self::Founded { .. }
+            | Self::EpochOpened(_)
+            | Self::Settled(..)
+            | Self::EpochEnded(_)
+            | Self::EpochForgotten(_)
+            | Self::Reserved { .. }
+            | Self::Committed { .. }
+            | Self::Answered { .. }
+            | Self::Dropped(..)
+            | Self::ReplicaDropped(..)
+            | Self::Pinned(..)
+            | Self::Expiring(..)
+            | Self::NamespaceOpened(..)
+            | Self::QuotaSet(..)
+            | Self::Cleared { .. }
+            | Self::NamespaceClosed(_)
+            | Self::StoreJoined(_)
+            | Self::StoreDraining(_)
+            | Self::StoreGone(_)
+            | Self::StoreBanned(_)
+            | Self::DiskForgotten(_)
+            | Self::Fenced(..)
+            | Self::CopyStarted(..)
+            | Self::CopyEnded { .. } => ClusterVersion::FIRST,
+            Self::VersionRaised(_) => ClusterVersion(2),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Running totals of a segment, disk or namespace.
 
-use kvmesh_protocol::{Occupied, Pin};
+use super::types::{Occupied, Pin};
 
 /// Whether something is entering the totals or leaving them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,8 @@ impl Sign {
     }
 }
 
-/// Bytes by what keeps them. `pinned`, `held` and `soft` are disjoint parts of `stored`.
+/// Bytes by state. `pinned` (hard pins), `held` (holds and unread promotions) and `soft` (soft
+/// pins) are disjoint parts of `stored`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub entries: u64,
@@ -49,7 +50,7 @@ impl Usage {
     }
 
     /// The bytes that eviction may not take.
-    pub fn firm(&self) -> u64 {
+    pub fn unevictable(&self) -> u64 {
         self.pinned + self.held + self.reserved + self.quarantined
     }
 

@@ -1,14 +1,17 @@
-//! The catalog's view of eviction.
+//! The eviction order of all replicas, and the calls that keep it current.
 
-use hashbrown::HashMap;
-use kvmesh_protocol::Pin;
+use crate::hash::FixedMap;
 
 use super::Paged;
 use super::groups::Groups;
-use super::queues::{ASIDE, COOLED, List, NodeId, Queues, Reckoning, SOFT, USUAL, list_for_stay};
-use super::{Arrival, Memo, Moment, NamespaceId, Policy, Reuse, Scope, Shelf, Slot, Touch};
+use super::queues::{
+    DEMOTED, List, NodeId, Queues, Ranking, SOFT, UNIT_WEIGHT, UNLISTED, list_for_weight,
+};
+use super::{
+    Arrival, MediumId, Moment, NamespaceId, Pin, Policy, PolicyState, Reuse, Scope, Slot, Touch,
+};
 
-/// Stamps have this many bits below the tick, which order the blocks of one prompt.
+/// Use timestamps have this many fractional bits, which order the blocks of one prompt.
 const SUBTICK_BITS: u32 = 12;
 
 /// Sizes are kept in one byte, on a scale with this many steps to each doubling.
@@ -16,9 +19,9 @@ const SIZE_STEPS_PER_DOUBLING: f32 = 4.0;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Object {
-    pub memo: Memo,
-    /// The list for its length of stay.
-    pub stay: List,
+    pub history: PolicyState,
+    /// The list for its retention weight.
+    pub weight: List,
     size_step: u8,
     pin: Pin,
     pub state: State,
@@ -29,7 +32,7 @@ pub(super) enum State {
     #[default]
     Absent,
     Stored,
-    Held,
+    Protected,
 }
 
 /// Keeps every replica in the order in which it should leave.
@@ -42,8 +45,8 @@ pub struct Evictor {
     pub(super) groups: Groups,
     pub(super) now: u64,
     stored: u64,
-    /// Roughly the bytes that are cooled, for each shelf that has any.
-    cooled_bytes: HashMap<Shelf, u64>,
+    /// The approximate bytes in the [`DEMOTED`] list, for each medium that has any.
+    demoted_bytes: FixedMap<MediumId, u64>,
 }
 
 impl Default for Evictor {
@@ -62,24 +65,24 @@ impl Evictor {
             groups: Groups::default(),
             now: 0,
             stored: 0,
-            cooled_bytes: HashMap::new(),
+            demoted_bytes: FixedMap::default(),
         }
     }
 
-    /// One request stored these objects, in prompt order. They start unpinned and not held, and
+    /// One request stored these objects, in prompt order. They start unpinned and unprotected, and
     /// replace whatever had their slots.
     pub fn inserted(&mut self, arrivals: &[Arrival]) {
         for run in arrivals.chunk_by(|before, after| after.parent == Some(before.slot)) {
             let mut touches = Vec::with_capacity(run.len());
             for arrival in run {
                 self.admit(arrival);
-                touches.push(Touch { memo: self.objects[arrival.slot].memo, stay: 1.0 });
+                touches.push(Touch { history: self.objects[arrival.slot].history, weight: 1.0 });
             }
             let parent = run[0].parent.filter(|&parent| self.knows(parent));
             self.now += run.len() as u64;
             self.policy.inserted(
                 self.moment(),
-                parent.map(|at| self.objects[at].memo),
+                parent.map(|at| self.objects[at].history),
                 &mut touches,
             );
             self.schedule(parent, run.iter().map(|arrival| arrival.slot), &touches);
@@ -91,30 +94,30 @@ impl Evictor {
     /// the requests that reach them.
     pub fn used(&mut self, slots: &[Slot], missed: usize) {
         let slots: Vec<Slot> = slots.iter().copied().filter(|&slot| self.knows(slot)).collect();
-        let touch = |&slot: &Slot| Touch { memo: self.objects[slot].memo, stay: 1.0 };
+        let touch = |&slot: &Slot| Touch { history: self.objects[slot].history, weight: 1.0 };
         let mut touches: Vec<Touch> = slots.iter().map(touch).collect();
         self.now += slots.len() as u64;
         self.policy.used(self.moment(), &mut touches, missed);
         self.schedule(None, slots.into_iter(), &touches);
     }
 
-    /// An object of `namespace` has a new replica on `shelf`. This is no use of it.
-    pub fn placed(&mut self, slot: Slot, namespace: NamespaceId, shelf: Shelf) {
-        if self.knows(slot) && self.queues.node_on(slot, shelf).is_none() {
-            let node = self.queues.add(slot, shelf, namespace);
-            self.queues.file(node, self.list_for(slot), None);
+    /// An object of `namespace` has a new replica on `medium`. This is no use of it.
+    pub fn placed(&mut self, slot: Slot, namespace: NamespaceId, medium: MediumId) {
+        if self.knows(slot) && self.queues.node_on(slot, medium).is_none() {
+            let node = self.queues.add(slot, medium, namespace);
+            self.queues.insert(node, self.list_for(slot), None);
         }
     }
 
-    /// An object has lost its replica on `shelf`, if it had one. The object itself stays known.
-    pub fn unplaced(&mut self, slot: Slot, shelf: Shelf) {
-        if let Some(node) = self.queues.node_on(slot, shelf) {
-            self.uncool(node);
+    /// An object has lost its replica on `medium`, if it had one. The object itself stays known.
+    pub fn unplaced(&mut self, slot: Slot, medium: MediumId) {
+        if let Some(node) = self.queues.node_on(slot, medium) {
+            self.uncount_demoted(node);
             self.queues.remove(node);
         }
     }
 
-    /// An object is gone for want of space. The policy may remember it.
+    /// An object is gone to free space. The policy may remember it.
     pub fn evicted(&mut self, slot: Slot) {
         self.forget(slot, true);
     }
@@ -128,41 +131,42 @@ impl Evictor {
     pub fn set_pin(&mut self, slot: Slot, pin: Pin) {
         if self.knows(slot) && self.objects[slot].pin != pin {
             self.objects[slot].pin = pin;
-            self.refile(slot, None);
+            self.relist(slot, None);
         }
     }
 
-    /// Says whether an object must stay for now, as under a hold. It keeps its place in the order.
-    pub fn set_held(&mut self, slot: Slot, held: bool) {
+    /// Protects an object from eviction for now, as under a hold, or ends that. It keeps its place
+    /// in the order.
+    pub fn set_protected(&mut self, slot: Slot, protected: bool) {
         if !self.knows(slot) {
             return;
         }
-        self.objects[slot].state = if held { State::Held } else { State::Stored };
-        if !held {
+        self.objects[slot].state = if protected { State::Protected } else { State::Stored };
+        if !protected {
             self.for_each_node(slot, |evictor, node| {
-                if evictor.queues.list(node) == ASIDE {
-                    evictor.queues.file(node, evictor.list_for(slot), None);
+                if evictor.queues.list(node) == UNLISTED {
+                    evictor.queues.insert(node, evictor.list_for(slot), None);
                 }
             });
         }
     }
 
-    /// The object that should leave `scope` next: never a held or hard-pinned one, and a
+    /// The object that should leave `scope` next: never a protected or hard-pinned one, and a
     /// soft-pinned one only if there is no other. `None` means that nothing there may leave.
     ///
-    /// The answer stays the same until the object is evicted, unplaced, used, held or pinned.
+    /// The answer stays the same until the object is evicted, unplaced, used, protected or pinned.
     pub fn victim(&mut self, scope: Scope) -> Option<Slot> {
         let node = self.coldest(scope, u64::MAX)?;
         Some(self.queues.slot(node))
     }
 
-    /// Ranks the victims of different scopes: the lower leaves sooner. Values are comparable only
-    /// while no object is used or inserted.
-    pub fn due(&self, slot: Slot) -> u64 {
-        self.queues.warmth(slot, self.objects[slot].stay, self.reckoning())
+    /// Ranks victims of different scopes: the lower rank is evicted sooner. Ranks are comparable
+    /// only until the next use or insert.
+    pub fn rank(&self, slot: Slot) -> u64 {
+        self.queues.rank(slot, self.objects[slot].weight, self.ranking())
     }
 
-    /// The other members of a victim's group, except those that are held or more firmly pinned.
+    /// The other members of a victim's group, except those that are protected or more firmly pinned.
     pub fn siblings(&self, victim: Slot) -> Vec<Slot> {
         let may_leave = |&slot: &Slot| {
             let Object { state, pin, .. } = self.objects[slot];
@@ -172,28 +176,31 @@ impl Evictor {
         self.groups.members(victim).iter().copied().filter(may_leave).collect()
     }
 
-    /// The next object to copy from `shelf` to a slower tier, while fewer than about `ahead_bytes`
-    /// there are *cooled*. The object is now cooled: such objects are the shelf's first victims, in
-    /// the order in which they were cooled. A use undoes it, so an object may be offered again.
-    pub fn cool(&mut self, shelf: Shelf, ahead_bytes: u64) -> Option<Slot> {
-        if self.cooled_bytes.get(&shelf).copied().unwrap_or(0) >= ahead_bytes {
+    /// The next object to copy from `medium` to disk, until about `ahead_bytes` have been offered.
+    /// Offered objects become the medium's first victims, in the order offered. A use moves one
+    /// back, so it may be offered again.
+    pub fn next_to_demote(&mut self, medium: MediumId, ahead_bytes: u64) -> Option<Slot> {
+        if self.demoted_bytes.get(&medium).copied().unwrap_or(0) >= ahead_bytes {
             return None;
         }
-        let node = self.coldest(Scope::Shelf(shelf), (1 << COOLED) - 1)?;
-        self.queues.file(node, COOLED, None);
+        let node = self.coldest(Scope::Medium(medium), (1 << DEMOTED) - 1)?;
+        self.queues.insert(node, DEMOTED, None);
         let slot = self.queues.slot(node);
-        *self.cooled_bytes.entry(shelf).or_default() += self.rough_size(slot);
+        *self.demoted_bytes.entry(medium).or_default() += self.rough_size(slot);
         Some(slot)
     }
 
-    /// Makes an object known, with its replicas set aside.
+    /// Adds an object, with its replicas in no list yet.
     pub(super) fn admit(&mut self, arrival: &Arrival) {
         let slot = arrival.slot;
         self.removed(slot);
         self.stored += 1;
         self.objects[slot] = Object {
-            memo: Memo { print: (arrival.key_hash >> 32) as u32, ..Memo::default() },
-            stay: USUAL,
+            history: PolicyState {
+                fingerprint: (arrival.key_hash >> 32) as u32,
+                ..PolicyState::default()
+            },
+            weight: UNIT_WEIGHT,
             size_step: ((arrival.size as f32).log2() * SIZE_STEPS_PER_DOUBLING).round() as u8,
             state: State::Stored,
             ..Object::default()
@@ -202,9 +209,9 @@ impl Evictor {
         if let Some(group) = arrival.group {
             self.groups.join(slot, group);
         }
-        for &shelf in arrival.shelves {
-            if self.queues.node_on(slot, shelf).is_none() {
-                self.queues.add(slot, shelf, arrival.namespace);
+        for &medium in arrival.media {
+            if self.queues.node_on(slot, medium).is_none() {
+                self.queues.add(slot, medium, arrival.namespace);
             }
         }
     }
@@ -213,11 +220,11 @@ impl Evictor {
         self.objects[slot].state != State::Absent
     }
 
-    pub(super) fn refile(&mut self, slot: Slot, ahead_of: Option<Slot>) {
+    pub(super) fn relist(&mut self, slot: Slot, ahead_of: Option<Slot>) {
         let list = self.list_for(slot);
         self.for_each_node(slot, |evictor, node| {
-            evictor.uncool(node);
-            evictor.queues.file(node, list, ahead_of);
+            evictor.uncount_demoted(node);
+            evictor.queues.insert(node, list, ahead_of);
         });
     }
 
@@ -230,7 +237,7 @@ impl Evictor {
         }
     }
 
-    /// Files a run of objects under the stays that the policy gave them.
+    /// Moves a request's objects to the lists for the weights that the policy gave them.
     fn schedule(
         &mut self,
         mut parent: Option<Slot>,
@@ -238,45 +245,45 @@ impl Evictor {
         touches: &[Touch],
     ) {
         let chained = self.policy.follows_prompts();
-        let now = self.reckoning().now;
+        let now = self.ranking().now;
         let lists = touches
-            .chunk_by(|one, next| one.stay == next.stay)
-            .flat_map(|alike| std::iter::repeat_n(list_for_stay(alike[0].stay), alike.len()));
-        for ((slot, touch), mut stay) in slots.zip(touches).zip(lists) {
+            .chunk_by(|one, next| one.weight == next.weight)
+            .flat_map(|alike| std::iter::repeat_n(list_for_weight(alike[0].weight), alike.len()));
+        for ((slot, touch), mut weight) in slots.zip(touches).zip(lists) {
             let mut stamp = now;
             let mut ahead_of = None;
-            // A parent with another pin is in no list that could place its child.
+            // A parent with a different pin is in a different list, so it cannot position its
+            // child.
             let follows = |&at: &Slot| at != slot && self.objects[at].pin == self.objects[slot].pin;
             if let Some(parent) = parent.filter(|_| chained).filter(follows) {
-                // It starts colder than its parent and ages at least as fast, so it leaves first.
-                stay = stay.min(self.objects[parent].stay);
+                // A child is stamped older than its parent and weighs no more, so it is evicted
+                // first.
+                weight = weight.min(self.objects[parent].weight);
                 stamp = self.queues.stamps[parent].saturating_sub(1);
                 ahead_of = Some(parent);
             }
             let object = &mut self.objects[slot];
-            (object.memo, object.stay) = (touch.memo, stay);
+            (object.history, object.weight) = (touch.history, weight);
             self.queues.stamps[slot] = stamp;
-            self.refile(slot, ahead_of);
+            self.relist(slot, ahead_of);
             parent = Some(slot);
         }
     }
 
-    fn reckoning(&self) -> Reckoning {
-        Reckoning {
-            now: self.now << SUBTICK_BITS,
-            by_stay: self.policy.is_confident(self.moment()),
-        }
+    fn ranking(&self) -> Ranking {
+        Ranking { now: self.now << SUBTICK_BITS, weighted: self.policy.is_confident(self.moment()) }
     }
 
     fn coldest(&mut self, scope: Scope, lists: u64) -> Option<NodeId> {
         loop {
-            let node = self.queues.coldest(scope, lists, self.reckoning())?;
-            if self.objects[self.queues.slot(node)].state != State::Held {
+            let node = self.queues.coldest(scope, lists, self.ranking())?;
+            if self.objects[self.queues.slot(node)].state != State::Protected {
                 return Some(node);
             }
-            // Most holds end long before their object is cold, and so never move it.
-            self.uncool(node);
-            self.queues.set_aside(node);
+            // Protected objects are unlinked only here, lazily, because most holds end long before
+            // their object becomes a victim.
+            self.uncount_demoted(node);
+            self.queues.unlink(node);
         }
     }
 
@@ -285,14 +292,14 @@ impl Evictor {
             return;
         }
         self.for_each_node(slot, |evictor, node| {
-            evictor.uncool(node);
+            evictor.uncount_demoted(node);
             evictor.queues.remove(node);
         });
         self.groups.leave(slot);
         self.stored -= 1;
-        let memo = std::mem::take(&mut self.objects[slot]).memo;
+        let history = std::mem::take(&mut self.objects[slot]).history;
         if evicted {
-            self.policy.evicted(self.moment(), memo);
+            self.policy.evicted(self.moment(), history);
         }
     }
 
@@ -300,16 +307,16 @@ impl Evictor {
         Moment { now: self.now, stored: self.stored }
     }
 
-    /// Stops counting a node as cooled, ahead of its move.
-    fn uncool(&mut self, node: NodeId) {
-        if self.queues.list(node) != COOLED {
+    /// Subtracts a node from `demoted_bytes`, before it leaves the [`DEMOTED`] list.
+    fn uncount_demoted(&mut self, node: NodeId) {
+        if self.queues.list(node) != DEMOTED {
             return;
         }
-        let (shelf, size) = (self.queues.shelf(node), self.rough_size(self.queues.slot(node)));
-        let bytes = self.cooled_bytes.get_mut(&shelf).expect("cooled replicas are counted");
+        let (medium, size) = (self.queues.medium(node), self.rough_size(self.queues.slot(node)));
+        let bytes = self.demoted_bytes.get_mut(&medium).expect("demoted replicas are counted");
         *bytes -= size;
         if *bytes == 0 {
-            self.cooled_bytes.remove(&shelf);
+            self.demoted_bytes.remove(&medium);
         }
     }
 
@@ -319,9 +326,9 @@ impl Evictor {
 
     fn list_for(&self, slot: Slot) -> List {
         match self.objects[slot].pin {
-            Pin::None => self.objects[slot].stay,
+            Pin::None => self.objects[slot].weight,
             Pin::Soft => SOFT,
-            _ => ASIDE,
+            Pin::Hard => UNLISTED,
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Objects that are useless apart.
+//! Groups of objects that are evicted together, such as a block's K and V.
 
-use hashbrown::HashMap;
+use crate::hash::FixedMap;
 use smallvec::SmallVec;
 
 use super::Paged;
@@ -10,10 +10,10 @@ use super::Slot;
 /// larger group are treated as single objects.
 const MAX_SIBLINGS: usize = 1024;
 
-/// Many small maps, because a map grows by moving all its entries at once.
+/// The map is sharded, so that a resize rehashes only a small part of it.
 const SHARDS: u64 = 1024;
 
-type Members = HashMap<u64, SmallVec<[Slot; 4]>>;
+type Members = FixedMap<u64, SmallVec<[Slot; 4]>>;
 
 /// The groups, by hash. It takes no memory while no object has a group.
 #[derive(Default)]

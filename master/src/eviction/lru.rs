@@ -1,8 +1,8 @@
-//! Least recently used: the yardstick for other policies.
+//! Least recently used, the baseline for other policies.
 
-use super::{Memo, Moment, Policy, Touch};
+use super::{Moment, Policy, PolicyState, Touch};
 
-/// Gives every object the same stay, so the one that was used longest ago goes first.
+/// Gives every object the same weight, so the one that was used longest ago goes first.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lru;
 
@@ -13,5 +13,5 @@ impl Policy for Lru {
 
     fn used(&mut self, _at: Moment, _run: &mut [Touch], _missed: usize) {}
 
-    fn inserted(&mut self, _at: Moment, _parent: Option<Memo>, _run: &mut [Touch]) {}
+    fn inserted(&mut self, _at: Moment, _parent: Option<PolicyState>, _run: &mut [Touch]) {}
 }

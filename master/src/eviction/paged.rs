@@ -1,4 +1,4 @@
-//! A sparse array that grows a page at a time, and whose clones share pages until written.
+//! A sparse array in copy-on-write pages, so that a snapshot only clones pointers.
 
 use std::ops::{Index, IndexMut};
 
@@ -46,7 +46,7 @@ impl<T: Copy> IndexMut<u32> for Paged<T> {
 }
 
 impl<T: Copy> Paged<T> {
-    /// Apart, so that a page's worth of stack is not set up for every write.
+    /// Not inlined, so that the common path does not reserve stack for a whole page.
     #[cold]
     #[inline(never)]
     fn own_page(&mut self, number: usize) {

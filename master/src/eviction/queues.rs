@@ -1,47 +1,47 @@
-//! Replicas in the order in which they should leave.
+//! The eviction order, as intrusive linked lists of replicas.
 //!
-//! Each replica is a node in one *cell*: those of one namespace on one shelf. A cell has a list for
-//! each length of stay. Objects with equal stays grow cold in the order of their uses, so appending
-//! keeps a list sorted, and a cell's coldest object is the head of one of its lists.
+//! Each replica is a node in one *cell*, which has the replicas of one namespace on one medium. A
+//! cell has an LRU list for each retention weight. Within a list the order is that of last use, so
+//! appending keeps it sorted, and a cell's next victim is the head of one of its lists.
 
-use hashbrown::HashMap;
+use crate::hash::FixedMap;
 
 use super::Paged;
-use super::{NamespaceId, Scope, Shelf, Slot};
+use super::{MediumId, NamespaceId, Scope, Slot};
 
-/// Names a list within a cell. Those below [`COOLED`] are for lengths of stay.
+/// A list within a cell. Those below [`DEMOTED`] are one for each weight.
 pub type List = u8;
 /// Replicas that were offered for demotion. They leave first.
-pub const COOLED: List = LONGEST + 1;
+pub const DEMOTED: List = MAX_WEIGHT + 1;
 /// Replicas under a soft pin. They leave last.
-pub const SOFT: List = COOLED + 1;
+pub const SOFT: List = DEMOTED + 1;
 /// In no list, and so never a victim.
-pub const ASIDE: List = SOFT + 1;
+pub const UNLISTED: List = SOFT + 1;
 
-/// Each stay is a quarter of a doubling longer than the one before.
+/// Each list's weight is 2^(1/4) times that of the one before.
 const LISTS_PER_DOUBLING: f32 = 4.0;
-/// The list for the stay that LRU gives.
-pub const USUAL: List = 24;
-/// The list for the longest stay.
-pub const LONGEST: List = 2 * USUAL;
+/// The list for weight 1, which is what LRU gives.
+pub const UNIT_WEIGHT: List = 24;
+/// The list for the highest weight.
+pub const MAX_WEIGHT: List = 2 * UNIT_WEIGHT;
 
-pub fn list_for_stay(stay: f32) -> List {
-    ((stay.log2() * LISTS_PER_DOUBLING + f32::from(USUAL)).round() as List).min(LONGEST)
+pub fn list_for_weight(weight: f32) -> List {
+    ((weight.log2() * LISTS_PER_DOUBLING + f32::from(UNIT_WEIGHT)).round() as List).min(MAX_WEIGHT)
 }
 
-/// How fast the objects of a list grow cold, on an arbitrary scale.
-fn pace(list: List) -> f64 {
+/// How fast the objects of a list age: the inverse of its weight, on an arbitrary scale.
+fn ageing_rate(list: List) -> f64 {
     const QUARTERS: [f64; 4] = [1.0, 0.841, 0.707, 0.595];
-    QUARTERS[list as usize % 4] * f64::from(1 << (ASIDE / 4 - list / 4))
+    QUARTERS[list as usize % 4] * f64::from(1 << (UNLISTED / 4 - list / 4))
 }
 
-/// How to tell which of two objects is colder.
+/// What is needed to rank objects at one moment.
 #[derive(Clone, Copy)]
-pub struct Reckoning {
+pub struct Ranking {
     /// The stamp of the present.
     pub now: u64,
-    /// Whether stays count, or age alone.
-    pub by_stay: bool,
+    /// Whether weights apply, or age alone.
+    pub weighted: bool,
 }
 
 /// A slot's first replica has the slot's number, and further ones have this bit set.
@@ -49,7 +49,7 @@ pub type NodeId = u32;
 const FURTHER: NodeId = 1 << 31;
 const NIL: u32 = u32::MAX;
 
-/// How far a node that is out of order is carried in from the end of a list.
+/// The most steps taken from a list's tail to insert a node that is out of order.
 const MAX_WALK: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -86,20 +86,20 @@ struct Further {
 }
 
 struct Cell {
-    shelf: Shelf,
+    medium: MediumId,
     namespace: NamespaceId,
-    /// Its positions among the cells of its shelf and of its namespace.
+    /// Its positions among the cells of its medium and of its namespace.
     positions: [usize; 2],
     nodes: u32,
     /// A bit for each list that is not empty.
     occupied: u64,
     /// Each list's head and tail.
-    ends: [(NodeId, NodeId); ASIDE as usize],
+    ends: [(NodeId, NodeId); UNLISTED as usize],
 }
 
 impl Cell {
     fn scopes(&self) -> [Scope; 2] {
-        [Scope::Shelf(self.shelf), Scope::Namespace(self.namespace)]
+        [Scope::Medium(self.medium), Scope::Namespace(self.namespace)]
     }
 }
 
@@ -113,8 +113,8 @@ struct Cells {
     winner: usize,
 }
 
-/// The cells that one search compares, beside the last winner. Up to this many namespaces on a
-/// shelf, or shelves in a namespace, the order is exact.
+/// How many cells one search compares, beside the last winner. With up to this many namespaces on a
+/// medium, or media in a namespace, the order is exact; beyond it, it is sampled.
 const CELLS_COMPARED: usize = 8;
 
 /// All the lists.
@@ -130,8 +130,8 @@ pub struct Queues {
     further_free: NodeId,
     cells: Vec<Cell>,
     cells_free: Vec<usize>,
-    cell_at: HashMap<(Shelf, NamespaceId), usize>,
-    scopes: HashMap<Scope, Cells>,
+    cell_at: FixedMap<(MediumId, NamespaceId), usize>,
+    scopes: FixedMap<Scope, Cells>,
 }
 
 impl Queues {
@@ -149,27 +149,27 @@ impl Queues {
         std::iter::successors(self.first_node(slot), |&id| self.next_node(id))
     }
 
-    pub fn node_on(&self, slot: Slot, shelf: Shelf) -> Option<NodeId> {
-        self.nodes(slot).find(|&id| self.shelf(id) == shelf)
+    pub fn node_on(&self, slot: Slot, medium: MediumId) -> Option<NodeId> {
+        self.nodes(slot).find(|&id| self.medium(id) == medium)
     }
 
     pub fn slot(&self, id: NodeId) -> Slot {
         if id < FURTHER { id } else { self.further[id ^ FURTHER].slot }
     }
 
-    pub fn shelf(&self, id: NodeId) -> Shelf {
-        self.cells[self.node(id).cell()].shelf
+    pub fn medium(&self, id: NodeId) -> MediumId {
+        self.cells[self.node(id).cell()].medium
     }
 
     pub fn list(&self, id: NodeId) -> List {
         self.node(id).list()
     }
 
-    /// Makes a node, which is set aside.
-    pub fn add(&mut self, slot: Slot, shelf: Shelf, namespace: NamespaceId) -> NodeId {
-        let cell = self.cell_for(shelf, namespace);
+    /// Makes a node, which is in no list yet.
+    pub fn add(&mut self, slot: Slot, medium: MediumId, namespace: NamespaceId) -> NodeId {
+        let cell = self.cell_for(medium, namespace);
         self.cells[cell].nodes += 1;
-        let node = Node { home: (cell as u32) << 8 | u32::from(ASIDE), ..Node::default() };
+        let node = Node { home: (cell as u32) << 8 | u32::from(UNLISTED), ..Node::default() };
         if self.first[slot].home == NIL {
             self.first[slot] = node;
             return slot;
@@ -186,7 +186,7 @@ impl Queues {
     }
 
     pub fn remove(&mut self, id: NodeId) {
-        self.set_aside(id);
+        self.unlink(id);
         self.release_cell(self.node(id).cell());
         *self.node_mut(id) = Node::default();
         if id < FURTHER {
@@ -203,19 +203,19 @@ impl Queues {
     }
 
     /// Takes a node out of its list.
-    pub fn set_aside(&mut self, id: NodeId) {
+    pub fn unlink(&mut self, id: NodeId) {
         let node = self.node(id);
-        if node.list() != ASIDE {
+        if node.list() != UNLISTED {
             self.join(node.cell(), node.list(), node.previous, node.next);
-            self.node_mut(id).home = node.home & !0xff | u32::from(ASIDE);
+            self.node_mut(id).home = node.home & !0xff | u32::from(UNLISTED);
         }
     }
 
-    /// Moves a node to where it belongs in `list`, or near it. Its place may be just ahead of the
-    /// slot `ahead_of`, however deep in the list that is.
-    pub fn file(&mut self, id: NodeId, list: List, ahead_of: Option<Slot>) {
-        self.set_aside(id);
-        if list == ASIDE {
+    /// Moves a node to its place in `list`, or near it. If `ahead_of` is in that list, the node
+    /// goes just ahead of it.
+    pub fn insert(&mut self, id: NodeId, list: List, ahead_of: Option<Slot>) {
+        self.unlink(id);
+        if list == UNLISTED {
             return;
         }
         let cell = self.node(id).cell();
@@ -233,7 +233,7 @@ impl Queues {
     }
 
     /// The node that should leave `scope` first, among the lists whose bits are set in `lists`.
-    pub fn coldest(&mut self, scope: Scope, lists: u64, at: Reckoning) -> Option<NodeId> {
+    pub fn coldest(&mut self, scope: Scope, lists: u64, at: Ranking) -> Option<NodeId> {
         let cells = self.scopes.get(&scope)?;
         let count = cells.all.len();
         let first_of = |position: usize| {
@@ -254,19 +254,19 @@ impl Queues {
         Some(id)
     }
 
-    /// Falls with a slot's age, at the pace of `list`.
-    pub fn warmth(&self, slot: Slot, list: List, at: Reckoning) -> u64 {
-        let pace = pace(if at.by_stay { list } else { USUAL });
+    /// A slot's eviction rank, which falls as its weighted age grows.
+    pub fn rank(&self, slot: Slot, list: List, at: Ranking) -> u64 {
+        let ageing_rate = ageing_rate(if at.weighted { list } else { UNIT_WEIGHT });
         // The bits of positive floats are ordered as their values are.
-        !(at.now.saturating_sub(self.stamps[slot]) as f64 * pace).to_bits()
+        !(at.now.saturating_sub(self.stamps[slot]) as f64 * ageing_rate).to_bits()
     }
 
-    /// A cell's first node, after what orders it: soft-pinned, not cooled, and its warmth.
+    /// A cell's next victim, behind its sort key: soft-pinned, not demoted, and its rank.
     fn coldest_in(
         &self,
         cell: usize,
         lists: u64,
-        at: Reckoning,
+        at: Ranking,
     ) -> Option<(bool, bool, u64, NodeId)> {
         let cell = &self.cells[cell];
         let mut remaining = cell.occupied & lists;
@@ -274,7 +274,7 @@ impl Queues {
             let list = (remaining != 0).then(|| remaining.trailing_zeros() as List)?;
             remaining &= remaining - 1;
             let head = cell.ends[list as usize].0;
-            Some((list == SOFT, list != COOLED, self.warmth(self.slot(head), list, at), head))
+            Some((list == SOFT, list != DEMOTED, self.rank(self.slot(head), list, at), head))
         })
         .min()
     }
@@ -282,8 +282,8 @@ impl Queues {
     /// The node before which one with this stamp goes, or `NIL` for the end.
     fn successor(&self, cell: usize, list: List, stamp: u64) -> NodeId {
         let (head, tail) = self.cells[cell].ends[list as usize];
-        // Cooled replicas leave in the order in which their copies were begun.
-        if head == NIL || list == COOLED || stamp >= self.stamp_of(tail) {
+        // Demoted replicas are evicted in the order in which their copies were begun.
+        if head == NIL || list == DEMOTED || stamp >= self.stamp_of(tail) {
             return NIL;
         }
         if stamp <= self.stamp_of(head) {
@@ -316,13 +316,13 @@ impl Queues {
         }
     }
 
-    fn cell_for(&mut self, shelf: Shelf, namespace: NamespaceId) -> usize {
-        if let Some(&index) = self.cell_at.get(&(shelf, namespace)) {
+    fn cell_for(&mut self, medium: MediumId, namespace: NamespaceId) -> usize {
+        if let Some(&index) = self.cell_at.get(&(medium, namespace)) {
             return index;
         }
         let index = self.cells_free.pop().unwrap_or(self.cells.len());
-        let ends = [(NIL, NIL); ASIDE as usize];
-        let mut cell = Cell { shelf, namespace, positions: [0; 2], nodes: 0, occupied: 0, ends };
+        let ends = [(NIL, NIL); UNLISTED as usize];
+        let mut cell = Cell { medium, namespace, positions: [0; 2], nodes: 0, occupied: 0, ends };
         cell.positions = cell.scopes().map(|scope| {
             let all = &mut self.scopes.entry(scope).or_default().all;
             all.push(index);
@@ -332,7 +332,7 @@ impl Queues {
             Some(free) => *free = cell,
             None => self.cells.push(cell),
         }
-        self.cell_at.insert((shelf, namespace), index);
+        self.cell_at.insert((medium, namespace), index);
         index
     }
 
@@ -342,7 +342,7 @@ impl Queues {
         if cell.nodes > 0 {
             return;
         }
-        self.cell_at.remove(&(cell.shelf, cell.namespace));
+        self.cell_at.remove(&(cell.medium, cell.namespace));
         self.cells_free.push(index);
         for (side, scope) in cell.scopes().into_iter().enumerate() {
             let position = self.cells[index].positions[side];

@@ -5,11 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::evictor::State;
 use super::paged::PAGE_ENTRIES;
-use super::queues::LONGEST;
-use super::{Arrival, Evictor, Memo, Slot};
-
-/// An evictor's state at one moment, as pieces of under 1 MiB that are encoded on demand.
-pub type Saved = Box<dyn Iterator<Item = Vec<u8>> + Send>;
+use super::queues::MAX_WEIGHT;
+use super::{Arrival, Evictor, PolicyState, Saved, Slot};
 
 /// A piece's first byte names its format. A new format takes a new number.
 const OBJECTS: u8 = 1;
@@ -25,8 +22,8 @@ struct SavedObjects {
 struct SavedObject {
     slot: Slot,
     stamp: u64,
-    stay: u8,
-    memo: Memo,
+    weight: u8,
+    history: PolicyState,
     group: u64,
 }
 
@@ -44,8 +41,8 @@ impl Evictor {
                 .map(|slot| SavedObject {
                     slot,
                     stamp: stamps[slot],
-                    stay: objects[slot].stay,
-                    memo: objects[slot].memo,
+                    weight: objects[slot].weight,
+                    history: objects[slot].history,
                     group: groups[slot],
                 })
                 .collect();
@@ -80,20 +77,20 @@ impl Evictor {
             known.map(|slot| (self.queues.stamps[slot], slot)).collect();
         order.sort_unstable();
         for &(_, slot) in &order {
-            self.for_each_node(slot, |evictor, node| evictor.queues.set_aside(node));
+            self.for_each_node(slot, |evictor, node| evictor.queues.unlink(node));
         }
         for (_, slot) in order {
-            self.refile(slot, None);
+            self.relist(slot, None);
         }
     }
 
     fn load_objects(&mut self, saved: SavedObjects) {
         self.now = saved.now;
-        for SavedObject { slot, stamp, stay, memo, group } in saved.objects {
+        for SavedObject { slot, stamp, weight, history, group } in saved.objects {
             if self.knows(slot) {
                 self.queues.stamps[slot] = stamp;
                 let object = &mut self.objects[slot];
-                (object.memo, object.stay) = (memo, stay.min(LONGEST));
+                (object.history, object.weight) = (history, weight.min(MAX_WEIGHT));
                 if group != 0 {
                     self.groups.join(slot, group);
                 }

@@ -1,6 +1,6 @@
 //! A pool of equal blocks that tells an evictor what the catalog would.
 
-use hashbrown::HashMap;
+use crate::hash::FixedMap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Arrival, Evictor, Scope, Slot};
@@ -9,7 +9,7 @@ use super::{Arrival, Evictor, Scope, Slot};
 pub struct Simulation {
     pub(super) evictor: Evictor,
     capacity_blocks: usize,
-    slots: HashMap<u64, Slot>,
+    slots: FixedMap<u64, Slot>,
     /// The block in each slot.
     blocks: Vec<u64>,
     free: Vec<Slot>,
@@ -18,7 +18,7 @@ pub struct Simulation {
 impl Simulation {
     /// An empty pool.
     pub fn new(evictor: Evictor, capacity_blocks: usize) -> Self {
-        Self { evictor, capacity_blocks, slots: HashMap::new(), blocks: vec![], free: vec![] }
+        Self { evictor, capacity_blocks, slots: FixedMap::default(), blocks: vec![], free: vec![] }
     }
 
     /// Serves one prompt, and returns the length of its unbroken cached prefix.
@@ -33,7 +33,7 @@ impl Simulation {
 
         let absent: Vec<usize> = rest.filter(|&at| self.slot(&prompt[at]).is_none()).collect();
         while self.slots.len() + absent.len() > self.capacity_blocks {
-            let victim = self.evictor.victim(Scope::Shelf(0)).expect("nothing is held or pinned");
+            let victim = self.evictor.victim(Scope::Medium(0)).expect("nothing is held or pinned");
             self.evictor.evicted(victim);
             self.slots.remove(&self.blocks[victim as usize]);
             self.free.push(victim);
@@ -60,6 +60,6 @@ impl Simulation {
         self.blocks[slot as usize] = block;
         self.slots.insert(block, slot);
         let key_hash = xxh3_64(&block.to_le_bytes());
-        Some(Arrival { slot, key_hash, size: 1, namespace: 0, parent, group: None, shelves: &[0] })
+        Some(Arrival { slot, key_hash, size: 1, namespace: 0, parent, group: None, media: &[0] })
     }
 }

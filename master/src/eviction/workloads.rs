@@ -67,16 +67,16 @@ impl Source {
 
     /// Chats behind one system prompt. The longer one has lasted, the likelier it goes on.
     fn conversations(&mut self) -> Prompts {
-        let mut due = std::collections::BTreeMap::new();
+        let mut rank = std::collections::BTreeMap::new();
         self.generate(|source, now| {
-            let (turn, mut prompt) = match due.first_entry() {
+            let (turn, mut prompt) = match rank.first_entry() {
                 Some(entry) if *entry.key() <= (now, u64::MAX) => entry.remove(),
                 _ => (0, [vec![0], source.fresh(20)].concat()),
             };
             prompt.extend(source.fresh(2));
             if source.random.f64() < (0.25 + 0.2 * f64::from(turn)).min(0.85) {
                 let at = now + 20 + source.exponential(150.0) as u64;
-                due.insert((at, now), (turn + 1, prompt.clone()));
+                rank.insert((at, now), (turn + 1, prompt.clone()));
             }
             [prompt, source.fresh(1)].concat()
         })

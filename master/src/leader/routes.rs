@@ -1,11 +1,14 @@
-//! Turning replicas into what callers need to reach them.
+//! Describing replicas to the clients and stores that must reach them.
 
 use std::collections::BTreeMap;
 
-use kvmesh_protocol::{Extents, OwnExtents, Placement, Route};
+use kvmesh_protocol as protocol;
 
-use crate::catalog::record::{MediumId, Replica};
-use crate::state::State;
+use super::context::Context;
+use super::convert::wire_extents;
+use crate::catalog::Catalog;
+use crate::catalog::record::Replica;
+use crate::catalog::types::{Extents, MediumId, OwnExtents, Route};
 
 /// The extents that hold an object's bytes. An empty one has none, whatever it is charged.
 pub fn data_extents(replica: &Replica, size: u64) -> Extents {
@@ -15,48 +18,53 @@ pub fn data_extents(replica: &Replica, size: u64) -> Extents {
 /// The routes of one answer.
 #[derive(Default)]
 pub struct Routes {
-    list: Vec<Route>,
+    list: Vec<protocol::Route>,
     positions: BTreeMap<MediumId, u32>,
 }
 
 impl Routes {
     /// Where a replica is, unless it is on a disk or its segment is gone.
-    pub fn place(&mut self, state: &State, replica: &Replica, size: u64) -> Option<Placement> {
+    pub fn place(
+        &mut self,
+        cx: &Context,
+        replica: &Replica,
+        size: u64,
+    ) -> Option<protocol::Placement> {
         let route = match self.positions.get(&replica.medium) {
             Some(&position) => position,
             None => {
                 let position = self.list.len() as u32;
-                self.list.push(state.route(replica.medium)?);
+                self.list.push(route(cx, replica.medium)?.into());
                 self.positions.insert(replica.medium, position);
                 position
             }
         };
-        Some(Placement { replica: replica.id(), route, extents: data_extents(replica, size) })
+        let extents = wire_extents(&data_extents(replica, size));
+        Some(protocol::Placement { replica: replica.id().into(), route, extents })
     }
 
-    pub fn into_list(self) -> Vec<Route> {
+    pub fn into_list(self) -> Vec<protocol::Route> {
         self.list
     }
 }
 
-impl State {
-    pub(super) fn route(&self, medium: MediumId) -> Option<Route> {
-        let segment = self.catalog.segments.get(&medium)?;
-        let join = &self.catalog.stores[&segment.store].membership.join;
-        Some(Route {
-            store: segment.store,
-            address: join.address.clone(),
-            incarnation: join.incarnation,
-            region: segment.region,
-            host: join.host.clone(),
-            tier: segment.tier,
-            doubtful: self.is_silent(segment.store) || self.is_doubted(segment.store),
-        })
-    }
+/// How to reach a segment, unless it is gone.
+pub fn route(cx: &Context, medium: MediumId) -> Option<Route> {
+    let segment = cx.catalog.segments().get(&medium)?;
+    let offer = &cx.catalog.stores()[&segment.store].registration.offer;
+    Some(Route {
+        store: segment.store,
+        address: offer.address.clone(),
+        incarnation: offer.incarnation,
+        region: segment.region,
+        host: offer.host.clone(),
+        tier: segment.tier,
+        suspect: cx.is_suspect(segment.store),
+    })
+}
 
-    /// A replica in memory, as its own store names it.
-    pub(super) fn own_extents(&self, replica: &Replica, size: u64) -> OwnExtents {
-        let region = self.catalog.segments[&replica.medium].region;
-        OwnExtents { region, extents: data_extents(replica, size) }
-    }
+/// A replica in memory, as its own store names it.
+pub fn own_extents(catalog: &Catalog, replica: &Replica, size: u64) -> OwnExtents {
+    let region = catalog.segments()[&replica.medium].region;
+    OwnExtents { region, extents: data_extents(replica, size) }
 }

@@ -1,19 +1,19 @@
-//! Moves between a store's memory and its disks.
+//! Demotion from a store's memory to its disks, and promotion back.
 //!
-//! Cold objects are copied down well before their memory is needed, so that evicting one only
-//! drops a replica. An object that comes up keeps its copy on disk, and is written only once.
+//! Cold objects are copied to disk well before their memory is needed, so that evicting one only
+//! drops a replica. A promoted object keeps its copy on disk, so it is written only once.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvmesh_protocol::{CopyPath, Pin, ReplicaId, StoreId, Tier};
-
-use super::room::Budget;
-use crate::catalog::record::{CopyJob, MediumId, Membership, Place, Record};
-use crate::catalog::{Mark, Standing, disk_footprint, footprint, shelf};
+use super::context::Context;
+use super::reclaim::{Budget, Reclaimer};
+use super::routes::own_extents;
+use crate::catalog::record::{CopyJob, Place, Record, Registration};
+use crate::catalog::types::{CopyPath, MediumId, Pin, ReplicaId, StoreId, Tier};
+use crate::catalog::{Availability, Catalog, Mark, disk_footprint, footprint};
 use crate::eviction::Slot;
-use crate::state::State;
 
 /// The most demotions, and the most promotions, that one store works on.
 const MAX_MOVES: u64 = 1024;
@@ -25,14 +25,14 @@ const STEP_OBJECTS: usize = 4096;
 /// A burst of puts that a segment should absorb faster than its disks write, if it is that large.
 const BURST_BYTES: u64 = 4 << 30;
 
-/// The most objects that wait to come up in one store. Readers ask again for any others.
-const MAX_WAITING: usize = 16_384;
+/// The longest promotion queue of one store. Readers ask again for objects that did not fit.
+const MAX_QUEUED: usize = 16_384;
 
-/// How long an object that came up is safe from eviction if nobody reads it.
-const SHIELD_LASTS: Duration = Duration::from_secs(1);
+/// How long a promoted object is protected from eviction if nobody reads it.
+const UNREAD_PROTECTED_FOR: Duration = Duration::from_secs(1);
 
-/// Keeps an object in memory between its promotion and its first read.
-pub struct Shield {
+/// A promoted replica that is protected from eviction until its first read.
+struct Unread {
     store: StoreId,
     slot: Slot,
     generation: u16,
@@ -40,205 +40,248 @@ pub struct Shield {
     until: Duration,
 }
 
-/// One store's promotions, before and after the copy.
-#[derive(Default)]
-pub struct Promotions {
-    queue: VecDeque<Slot>,
-    queued: BTreeSet<Slot>,
-    shielded_bytes: u64,
+impl Unread {
+    fn unprotect(&self, catalog: &mut Catalog) {
+        let mark = catalog.mark(self.slot);
+        if mark.generation == self.generation {
+            catalog.set_mark(self.slot, Mark { promoted: false, ..mark });
+        }
+    }
 }
 
-/// How much of a segment to keep free or copied to disk. Such copies take disk space without adding
-/// objects, so they are limited by `disk_bytes`, the segment's share of its store's disks.
-fn lead(capacity: u64, disk_bytes: u64) -> u64 {
+/// One store's promotion queue, and the size of its promoted but unread replicas.
+#[derive(Default)]
+struct Promotions {
+    queue: VecDeque<Slot>,
+    queued: BTreeSet<Slot>,
+    unread_bytes: u64,
+}
+
+/// How much of a segment to keep either free or already copied to disk. Such copies use disk space
+/// without adding capacity, so they are limited by `disk_bytes`, the segment's share of its store's
+/// disks.
+fn headroom(capacity: u64, disk_bytes: u64) -> u64 {
     BURST_BYTES.clamp(capacity / 8, capacity / 4 * 3).min(disk_bytes / 4)
 }
 
-impl State {
-    /// Has the tiers of a segment's store looked at, at the end of this call.
-    pub(super) fn press(&mut self, medium: MediumId) {
-        if !self.catalog.disks.is_empty() {
-            self.leader.pressed.extend(self.catalog.segments.get(&medium).map(|it| it.store));
-        }
-    }
+#[derive(Default)]
+pub struct Tiering {
+    promotions: BTreeMap<StoreId, Promotions>,
+    unread: BTreeMap<ReplicaId, Unread>,
+}
 
+impl Tiering {
     /// Queues an object that is only on a disk for promotion.
-    pub(super) fn call_up(&mut self, slot: Slot) {
-        let Some(store) = self.waits_on_disk(slot) else { return };
-        let promotions = &mut self.watch(store).promotions;
-        if promotions.queue.len() < MAX_WAITING && promotions.queued.insert(slot) {
+    pub fn queue_promotion(&mut self, cx: &mut Context, slot: Slot) {
+        let Some(store) = awaits_promotion(cx, slot) else { return };
+        let promotions = self.promotions.entry(store).or_default();
+        if promotions.queue.len() < MAX_QUEUED && promotions.queued.insert(slot) {
             promotions.queue.push_back(slot);
         }
-        self.leader.pressed.insert(store);
+        cx.dirty.tiering.insert(store);
     }
 
-    pub(super) fn move_between_tiers(&mut self, id: StoreId) {
-        let Some(store) = self.catalog.stores.get(&id) else { return };
-        if store.membership.disks.is_empty() || self.is_silent(id) {
+    /// Starts promotions and demotions on the stores that are marked dirty.
+    pub fn rebalance(&mut self, cx: &mut Context, reclaimer: &mut Reclaimer) {
+        while let Some(store) = cx.dirty.tiering.pop_first() {
+            self.rebalance_store(cx, reclaimer, store);
+        }
+    }
+
+    fn rebalance_store(&mut self, cx: &mut Context, reclaimer: &mut Reclaimer, id: StoreId) {
+        let Some(store) = cx.catalog.stores().get(&id) else { return };
+        if store.registration.disks.is_empty() || cx.is_silent(id) {
             return;
         }
-        let (membership, draining) = (Arc::clone(&store.membership), store.draining);
+        let (registration, draining) = (Arc::clone(&store.registration), store.draining);
         let mut budget = Budget::default();
-        while let Some(&slot) = self.watch(id).promotions.queue.front() {
-            if self.waits_on_disk(slot) == Some(id) {
-                if !self.may_promote(id, slot) || budget.is_spent() {
+        while let Some(&slot) = self.promotions.entry(id).or_default().queue.front() {
+            if awaits_promotion(cx, slot) == Some(id) {
+                if !self.may_promote(cx, id, slot) || budget.is_spent() {
                     break;
                 }
-                self.promote(id, slot, Some(&mut budget));
+                promote(cx, reclaimer, id, slot, Some(&mut budget));
             }
-            let promotions = &mut self.watch(id).promotions;
+            let promotions = self.promotions.entry(id).or_default();
             promotions.queue.pop_front();
             promotions.queued.remove(&slot);
         }
         if !draining {
-            self.demote_ahead(&membership, &mut budget);
+            demote_ahead(cx, reclaimer, &registration, &mut budget);
         }
-        // Promotions press their own store, which has just been seen to.
-        self.leader.pressed.remove(&id);
+        // Promotions marked this store dirty again, but it has just been handled.
+        cx.dirty.tiering.remove(&id);
     }
 
-    /// For a drain, which must not evict what it has yet to move.
-    pub(super) fn promote_into_free_space(&mut self, slot: Slot) -> bool {
-        self.waits_on_disk(slot).is_some_and(|store| {
-            self.may_promote(store, slot) && self.promote(store, slot, None).is_some()
+    /// Promotes without evicting, because a drain must not evict what it has yet to move.
+    pub fn promote_into_free_space(
+        &self,
+        cx: &mut Context,
+        reclaimer: &mut Reclaimer,
+        slot: Slot,
+    ) -> bool {
+        awaits_promotion(cx, slot).is_some_and(|store| {
+            self.may_promote(cx, store, slot) && promote(cx, reclaimer, store, slot, None).is_some()
         })
     }
 
-    pub(super) fn raise_shield(&mut self, store: StoreId, slot: Slot, replica: ReplicaId) {
-        if self.catalog.stores[&store].draining {
+    /// Protects a replica that has just been promoted from eviction, until it is read.
+    pub fn on_promoted(
+        &mut self,
+        cx: &mut Context,
+        store: StoreId,
+        slot: Slot,
+        replica: ReplicaId,
+    ) {
+        if cx.catalog.stores()[&store].draining {
             return;
         }
-        let (mark, bytes) = (self.catalog.mark(slot), footprint(self.object(slot).size));
-        self.catalog.set_mark(slot, Mark { shielded: true, ..mark });
-        self.watch(store).promotions.shielded_bytes += bytes;
-        let (generation, until) = (mark.generation, self.leader.now + SHIELD_LASTS);
-        self.leader.shields.insert(replica, Shield { store, slot, generation, bytes, until });
+        let (mark, bytes) = (cx.catalog.mark(slot), footprint(cx.catalog.object(slot).size));
+        cx.catalog.set_mark(slot, Mark { promoted: true, ..mark });
+        self.promotions.entry(store).or_default().unread_bytes += bytes;
+        let (generation, until) = (mark.generation, cx.now + UNREAD_PROTECTED_FOR);
+        self.unread.insert(replica, Unread { store, slot, generation, bytes, until });
     }
 
-    pub(super) fn lower_shield(&mut self, replica: ReplicaId) {
-        let Some(shield) = self.leader.shields.remove(&replica) else { return };
-        let mark = self.catalog.mark(shield.slot);
-        if mark.generation == shield.generation {
-            self.catalog.set_mark(shield.slot, Mark { shielded: false, ..mark });
-        }
-        if let Some(watch) = self.leader.watches.get_mut(&shield.store) {
-            watch.promotions.shielded_bytes -= shield.bytes;
-            self.leader.pressed.insert(shield.store);
+    /// Ends a replica's protection, if it has any.
+    pub fn on_read(&mut self, cx: &mut Context, replica: ReplicaId) {
+        let Some(unread) = self.unread.remove(&replica) else { return };
+        unread.unprotect(cx.catalog);
+        if let Some(promotions) = self.promotions.get_mut(&unread.store) {
+            promotions.unread_bytes -= unread.bytes;
+            cx.dirty.tiering.insert(unread.store);
         }
     }
 
-    /// Ids grow with time, so the first shields are about the oldest.
-    pub(super) fn lower_shields(&mut self, now: Duration) {
-        while let Some((&replica, shield)) = self.leader.shields.first_key_value()
-            && shield.until <= now
+    /// Ends the protection of replicas that nobody read in time, and forgets stores that are gone.
+    pub fn expire(&mut self, cx: &mut Context) {
+        self.promotions.retain(|store, _| cx.catalog.stores().contains_key(store));
+        // Ids grow with time, so the first entry is about the oldest.
+        while let Some((&replica, unread)) = self.unread.first_key_value()
+            && unread.until <= cx.now
         {
-            self.lower_shield(replica);
+            self.on_read(cx, replica);
         }
     }
 
-    /// The store whose disk has the only replica, unless that is already on its way up.
-    fn waits_on_disk(&self, slot: Slot) -> Option<StoreId> {
-        let object = self.catalog.objects.get(slot)?;
-        let waits =
-            self.standing(slot) == Standing::OnDisk && !self.catalog.is_being_copied(object);
-        let replica = object.replicas.on_disk().filter(|_| waits)?;
-        Some(self.catalog.disks[&replica.medium].store)
+    pub fn unprotect_all(self, catalog: &mut Catalog) {
+        self.unread.values().for_each(|unread| unread.unprotect(catalog));
     }
 
-    /// Objects that are coming up, or are up and unread, take at most half of a store's memory.
-    fn may_promote(&self, id: StoreId, slot: Slot) -> bool {
-        let store = &self.catalog.stores[&id];
-        let taken = store.promotions.bytes + self.leader.watches[&id].promotions.shielded_bytes;
-        let limit = self.memory_of(&store.membership) / 2;
+    /// Promotions that are in progress or unread may take at most half of a store's memory.
+    fn may_promote(&self, cx: &Context, id: StoreId, slot: Slot) -> bool {
+        let store = &cx.catalog.stores()[&id];
+        let unread = self.promotions.get(&id).map_or(0, |it| it.unread_bytes);
+        let taken = store.promotions.bytes + unread;
+        let limit = memory_of(cx, &store.registration) / 2;
         store.promotions.copies < MAX_MOVES
-            && (taken == 0 || taken + footprint(self.object(slot).size) <= limit)
+            && (taken == 0 || taken + footprint(cx.catalog.object(slot).size) <= limit)
     }
+}
 
-    /// With no budget it evicts nothing.
-    fn promote(&mut self, id: StoreId, slot: Slot, budget: Option<&mut Budget>) -> Option<()> {
-        let object = self.object(slot);
-        let (size, source) = (object.size, object.replicas.on_disk()?.into_owned());
-        let Place::Disk(checksum) = source.place else { return None };
-        let (bytes, media) = (footprint(size), &self.catalog.stores[&id].membership.segments);
-        let segments = media.iter().map(|&medium| (medium, &self.catalog.segments[&medium]));
-        if object.pin != Pin::Hard && segments.clone().all(|(_, it)| it.space.capacity() < bytes) {
-            // The store came back with less memory, so readers would wait for it in vain.
-            self.evict(slot, &mut Budget::background());
-            return None;
-        }
-        let able = segments.filter(|(_, segment)| segment.attainable() >= bytes);
-        let (medium, segment) =
-            able.max_by_key(|(_, it)| (it.tier == Tier::Dram, it.space.free()))?;
-        let fits = match budget {
-            Some(budget) => self.make_room(medium, size, budget),
-            None => segment.space.fits(bytes),
-        };
-        // It may just have been evicted along with a sibling.
-        self.catalog.owner(slot, source.id()).filter(|_| fits)?;
-        let target = self.catalog.take(self.leader.term, medium, size);
-        let (disk, from) = (self.catalog.disks[&source.medium].id, source.id());
-        let path = CopyPath::Promote { disk, from, checksum, to: self.own_extents(&target, size) };
-        self.start_copy(id, CopyJob { slot, size, source: from, target, path });
-        Some(())
+/// Orders a promotion. With no `budget` it evicts nothing.
+fn promote(
+    cx: &mut Context,
+    reclaimer: &mut Reclaimer,
+    id: StoreId,
+    slot: Slot,
+    budget: Option<&mut Budget>,
+) -> Option<()> {
+    let object = cx.catalog.object(slot);
+    let (size, source) = (object.size, object.replicas.on_disk()?.into_owned());
+    let Place::Disk(checksum) = source.place else { return None };
+    let (bytes, media) = (footprint(size), &cx.catalog.stores()[&id].registration.segments);
+    let segments = media.iter().map(|&medium| (medium, &cx.catalog.segments()[&medium]));
+    if object.pin != Pin::Hard && segments.clone().all(|(_, it)| it.space.capacity() < bytes) {
+        // The store came back with less memory, so readers would wait for it in vain.
+        reclaimer.evict(cx, slot, &mut Budget::background());
+        return None;
     }
+    let able = segments.filter(|(_, segment)| segment.max_free() >= bytes);
+    let (medium, segment) = able.max_by_key(|(_, it)| (it.tier == Tier::Dram, it.space.free()))?;
+    let fits = match budget {
+        Some(budget) => reclaimer.free_memory(cx, medium, size, budget),
+        None => segment.space.fits(bytes),
+    };
+    // It may just have been evicted along with a sibling.
+    cx.catalog.owner(slot, source.id()).filter(|_| fits)?;
+    let target = cx.catalog.take(cx.term, medium, size);
+    let (disk, from) = (cx.catalog.disks()[&source.medium].id, source.id());
+    let path =
+        CopyPath::Promote { disk, from, checksum, to: own_extents(cx.catalog, &target, size) };
+    cx.start_copy(id, CopyJob { slot, size, source: from, target, path });
+    Some(())
+}
 
-    fn demote_ahead(&mut self, membership: &Membership, budget: &mut Budget) {
-        let memory = self.memory_of(membership);
-        let disk_bytes: u64 =
-            membership.disks.iter().map(|at| self.catalog.disks[at].capacity).sum();
-        let most_bytes = MAX_DEMOTING_BYTES.min(lead(memory, disk_bytes) / 2);
-        for &medium in &membership.segments {
-            let space = &self.catalog.segments[&medium].space;
-            let share = disk_bytes as f64 * space.capacity() as f64 / memory as f64;
-            let ahead = lead(space.capacity(), share as u64).saturating_sub(space.free());
-            for _ in 0..STEP_OBJECTS {
-                let load = self.catalog.stores[&membership.store].demotions;
-                if load.copies >= MAX_MOVES || load.bytes > most_bytes || budget.is_spent() {
-                    return;
-                }
-                let Some(slot) = self.catalog.evictor.cool(shelf(medium), ahead) else { break };
-                self.demote(membership, medium, slot, budget);
+/// The store whose disk has the object's only replica, unless a promotion is already in
+/// progress.
+fn awaits_promotion(cx: &Context, slot: Slot) -> Option<StoreId> {
+    let object = cx.catalog.objects().get(slot)?;
+    let waits =
+        cx.availability(slot) == Availability::OnDisk && !cx.catalog.is_being_copied(object);
+    let replica = object.replicas.on_disk().filter(|_| waits)?;
+    Some(cx.catalog.disks()[&replica.medium].store)
+}
+
+fn demote_ahead(
+    cx: &mut Context,
+    reclaimer: &mut Reclaimer,
+    registration: &Registration,
+    budget: &mut Budget,
+) {
+    let memory = memory_of(cx, registration);
+    let disk_bytes: u64 = registration.disks.iter().map(|at| cx.catalog.disks()[at].capacity).sum();
+    let most_bytes = MAX_DEMOTING_BYTES.min(headroom(memory, disk_bytes) / 2);
+    for &medium in &registration.segments {
+        let space = &cx.catalog.segments()[&medium].space;
+        let share = disk_bytes as f64 * space.capacity() as f64 / memory as f64;
+        let ahead = headroom(space.capacity(), share as u64).saturating_sub(space.free());
+        for _ in 0..STEP_OBJECTS {
+            let load = cx.catalog.stores()[&registration.store].demotions;
+            if load.copies >= MAX_MOVES || load.bytes > most_bytes || budget.is_spent() {
+                return;
             }
+            let Some(slot) = cx.catalog.evictor().next_to_demote(medium.get(), ahead) else {
+                break;
+            };
+            demote(cx, reclaimer, registration, medium, slot, budget);
         }
     }
+}
 
-    fn demote(
-        &mut self,
-        membership: &Membership,
-        medium: MediumId,
-        slot: Slot,
-        budget: &mut Budget,
-    ) -> Option<()> {
-        let object = self.object(slot);
-        let old_disk = object.replicas.on_disk().map(|replica| replica.medium);
-        let saved =
-            old_disk.and_then(|at| self.catalog.disks.get(&at)).is_some_and(|it| it.present);
-        if saved || self.catalog.is_being_copied(object) || !self.standing(slot).is_readable() {
-            return None;
-        }
-        let size = object.size;
-        let source = object.replicas.iter().find(|replica| replica.medium == medium)?.into_owned();
-        // By size alone, so that a failing disk, which stays empty, gets no more than its share.
-        let capacities = membership.disks.iter().map(|at| self.catalog.disks[at].capacity);
-        let weights = capacities.map(|it| if it >= disk_footprint(size) { it as f64 } else { 0.0 });
-        let disk = membership.disks[self.draw(&weights.collect::<Vec<_>>())];
-        self.make_disk_room(disk, size, budget).then_some(())?;
-        // It may just have been evicted along with a sibling.
-        self.catalog.owner(slot, source.id())?;
-        if let Some(away) = old_disk {
-            self.decide(Record::ReplicaDropped(slot, away));
-        }
-        let target = self.catalog.take(self.leader.term, disk, size);
-        let (from, to) = (self.own_extents(&source, size), self.catalog.disks[&disk].id);
-        let path = CopyPath::Demote { from, to };
-        self.start_copy(
-            membership.store,
-            CopyJob { slot, size, source: source.id(), target, path },
-        );
-        Some(())
+fn demote(
+    cx: &mut Context,
+    reclaimer: &mut Reclaimer,
+    registration: &Registration,
+    medium: MediumId,
+    slot: Slot,
+    budget: &mut Budget,
+) -> Option<()> {
+    let object = cx.catalog.object(slot);
+    let old_disk = object.replicas.on_disk().map(|replica| replica.medium);
+    let saved = old_disk.and_then(|at| cx.catalog.disks().get(&at)).is_some_and(|it| it.present);
+    if saved || cx.catalog.is_being_copied(object) || !cx.availability(slot).is_readable() {
+        return None;
     }
+    let size = object.size;
+    let source = object.replicas.iter().find(|replica| replica.medium == medium)?.into_owned();
+    // By size alone, so that a failing disk, which stays empty, gets no more than its share.
+    let capacities = registration.disks.iter().map(|at| cx.catalog.disks()[at].capacity);
+    let weights = capacities.map(|it| if it >= disk_footprint(size) { it as f64 } else { 0.0 });
+    let disk = registration.disks[cx.weighted_choice(&weights.collect::<Vec<_>>())];
+    reclaimer.free_disk(cx, disk, size, budget).then_some(())?;
+    // It may just have been evicted along with a sibling.
+    cx.catalog.owner(slot, source.id())?;
+    if let Some(away) = old_disk {
+        cx.decide(Record::ReplicaDropped(slot, away));
+    }
+    let target = cx.catalog.take(cx.term, disk, size);
+    let (from, to) = (own_extents(cx.catalog, &source, size), cx.catalog.disks()[&disk].id);
+    let path = CopyPath::Demote { from, to };
+    cx.start_copy(registration.store, CopyJob { slot, size, source: source.id(), target, path });
+    Some(())
+}
 
-    fn memory_of(&self, membership: &Membership) -> u64 {
-        membership.segments.iter().map(|at| self.catalog.segments[at].space.capacity()).sum()
-    }
+fn memory_of(cx: &Context, registration: &Registration) -> u64 {
+    registration.segments.iter().map(|at| cx.catalog.segments()[at].space.capacity()).sum()
 }

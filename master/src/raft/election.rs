@@ -1,171 +1,97 @@
-//! When to stand for election.
+//! The election timer.
 //!
-//! Raft-rs draws its timeouts at random, which costs time and sometimes splits the vote. Here the
-//! voters take turns by id instead, and raft-rs's own timers are never ticked.
+//! Raft-rs randomises its timeouts, which is slower and sometimes splits the vote. Here the voters
+//! campaign in turn, ordered by id, and raft-rs's own timers are never ticked.
 
 use kvmesh_protocol::MasterId;
-use raft::StateRole;
-use raft::eraftpb::Message;
 
-use super::Node;
+use super::group::Group;
 
 /// A follower ignores candidates for this long after hearing from its leader, so that one member's
-/// trouble deposes nobody.
+/// network trouble cannot depose the leader.
 pub(super) const LEASE_TICKS: usize = 6;
-/// The silence after which the first voter stands: by then every lease has lapsed, however the
-/// members' ticks are offset.
-const SILENCE_TICKS: u64 = LEASE_TICKS as u64 + 2;
-/// How much later each next voter stands.
+/// The election timeout of the first voter. By then every lease has lapsed, however the members'
+/// ticks are offset.
+const TIMEOUT_TICKS: u64 = LEASE_TICKS as u64 + 2;
+/// How much later each next voter campaigns.
 const TURN_TICKS: u64 = 2;
-/// A candidate's first wait for votes. It doubles with each candidacy, for slow disks.
+/// A candidate's first wait for votes. It doubles with each attempt, to allow for slow disks.
 const VOTE_TICKS: u64 = 4;
 const MAX_VOTE_DOUBLINGS: u32 = 4;
-/// The longest pause between canvasses, which disturb nobody.
-const MAX_CANVASS_TICKS: u64 = 6;
+/// The longest backoff between pre-votes. It is short, because a pre-vote disturbs nobody.
+const MAX_PRE_VOTE_TICKS: u64 = 6;
 
-#[derive(Default)]
 pub(super) struct Election {
-    /// The ticks until we stand.
+    id: MasterId,
+    /// The ticks until this member campaigns.
     countdown: u64,
-    /// Pre-votes and elections begun since there last was a leader.
-    canvasses: u64,
+    /// Pre-votes begun since there last was a leader.
+    pre_votes: u64,
+    /// Elections begun since there last was a leader.
     candidacies: u32,
-    pub last_leader: Option<MasterId>,
-    /// The term and vote that were last handed to the disk.
-    pub written_vote: (u64, MasterId),
+    last_leader: Option<MasterId>,
 }
 
-/// Our part in the current term.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Standing {
-    role: StateRole,
-    term: u64,
-    vote: MasterId,
-}
-
-impl Node {
-    pub(super) fn standing(&self) -> Standing {
-        let raft = &self.raw.raft;
-        Standing { role: raft.state, term: raft.term, vote: raft.vote }
+impl Election {
+    /// A sole voter campaigns at once.
+    pub fn new(id: MasterId, group: &Group) -> Self {
+        let mut election =
+            Self { id, countdown: 0, pre_votes: 0, candidacies: 0, last_leader: None };
+        election.campaign_after(u64::from(!group.is_sole_voter(id)), group);
+        election
     }
 
-    /// To be called after anything that may change our role, term or vote.
-    pub(super) fn on_standing_changed(&mut self, before: Standing) {
-        let now = self.standing();
-        if now == before {
-            return;
-        }
-        if before.role == StateRole::Leader {
-            self.leave_office();
-            self.count_down_from(SILENCE_TICKS);
-        }
-        match now.role {
-            StateRole::Leader => {
-                self.on_led_by(self.id);
-                self.enter_office();
-            }
-            StateRole::Candidate => {
-                self.count_down_from(VOTE_TICKS << self.election.candidacies);
-                self.election.candidacies = MAX_VOTE_DOUBLINGS.min(self.election.candidacies + 1);
-            }
-            StateRole::Follower
-                if now.vote != raft::INVALID_ID
-                    && (now.term, now.vote) != (before.term, before.vote) =>
-            {
-                self.count_down_from(SILENCE_TICKS);
-            }
-            StateRole::Follower | StateRole::PreCandidate => {}
-        }
+    pub fn tick(&mut self) {
+        self.countdown = self.countdown.saturating_sub(1);
     }
 
-    /// Notes a message of the current term.
-    pub(super) fn on_heard(&mut self, from: MasterId) {
-        if let Some(office) = &mut self.office {
-            if self.group.address(from).is_some() {
-                office.heard_at.insert(from, self.ticks);
-            }
-        } else if self.leader() == Some(from) {
-            self.on_led_by(from);
-        }
+    pub fn is_due(&self) -> bool {
+        self.countdown == 0
     }
 
-    /// A closed connection most likely means a dead process. If the leader lives, the others still
-    /// hold their leases and nothing comes of standing.
-    pub(super) fn on_disconnected(&mut self, peer: MasterId) {
-        if let Some(office) = &mut self.office {
-            office.heard_at.remove(&peer);
-        } else if self.leader() == Some(peer) {
-            self.raw.raft.election_elapsed = LEASE_TICKS;
-            self.count_down_from(0);
+    pub fn has_known_leader(&self) -> bool {
+        self.last_leader.is_some()
+    }
+
+    /// Restarts the election timeout, as after granting a vote or stepping down.
+    pub fn restart(&mut self, group: &Group) {
+        self.campaign_after(TIMEOUT_TICKS, group);
+    }
+
+    /// This member has won, or has heard from the leader of its term.
+    pub fn on_leader(&mut self, leader: MasterId, term: u64, group: &Group) {
+        if self.last_leader.replace(leader) != Some(leader) && leader != self.id {
+            tracing::info!(leader, term, "following");
+        }
+        (self.pre_votes, self.candidacies) = (0, 0);
+        self.restart(group);
+    }
+
+    pub fn on_leader_disconnected(&mut self, group: &Group) {
+        self.campaign_after(0, group);
+    }
+
+    pub fn on_pre_vote_begun(&mut self, group: &Group) {
+        self.pre_votes += 1;
+        self.campaign_after(self.pre_votes.min(MAX_PRE_VOTE_TICKS), group);
+    }
+
+    pub fn on_candidacy_begun(&mut self, group: &Group) {
+        self.campaign_after(VOTE_TICKS << self.candidacies, group);
+        self.candidacies = MAX_VOTE_DOUBLINGS.min(self.candidacies + 1);
+    }
+
+    /// A voter whose log is too short to win has asked for a pre-vote. This member takes its turn.
+    pub fn on_stale_candidate(&mut self) {
+        if self.pre_votes == 0 {
+            self.countdown = 0;
         }
     }
 
-    /// Takes the turn of a voter whose log is too short to win.
-    pub(super) fn on_canvassed(&mut self, request: &Message) {
-        let raft = &self.raw.raft;
-        if raft.state == StateRole::Follower
-            && raft.election_elapsed >= LEASE_TICKS
-            && self.election.canvasses == 0
-            && !raft.raft_log.is_up_to_date(request.index, request.log_term)
-        {
-            self.election.countdown = 0;
-        }
-    }
-
-    pub(super) fn await_first_election(&mut self) {
-        self.count_down_from(u64::from(!self.group.is_sole_voter(self.id)));
-    }
-
-    pub(super) fn tick_election(&mut self) {
-        self.raw.raft.election_elapsed += 1;
-        // A candidate asks for votes only once its own is on disk.
-        if self.raw.raft.state != StateRole::Candidate || self.unwritten.is_empty() {
-            self.election.countdown = self.election.countdown.saturating_sub(1);
-        }
-    }
-
-    pub(super) fn campaign_if_due(&mut self) {
-        let is_due = self.election.countdown == 0 && !self.is_leader() && self.unwritten.is_empty();
-        if !is_due || !self.is_fit_to_lead() {
-            return;
-        }
-        self.election.canvasses += 1;
-        self.count_down_from(self.election.canvasses.min(MAX_CANVASS_TICKS));
-        let before = self.standing();
-        _ = self.raw.campaign();
-        self.on_standing_changed(before);
-    }
-
-    /// A master that is reloading its state votes, but would keep clients waiting if it won.
-    pub(super) fn is_fit_to_lead(&self) -> bool {
-        let log = &self.raw.raft.raft_log;
-        self.group.votes(self.id)
-            && self.replica.is_loaded()
-            && self.leaving_until.is_none()
-            && log.persisted == log.last_index()
-            && log.applied == self.applied
-    }
-
-    /// Stops leading, with no successor in mind.
-    pub(super) fn resign(&mut self, reason: &str) {
-        tracing::warn!("giving up the lead: {reason}");
-        let before = self.standing();
-        self.raw.raft.become_follower(before.term, raft::INVALID_ID);
-        self.on_standing_changed(before);
-    }
-
-    fn on_led_by(&mut self, leader: MasterId) {
-        if self.election.last_leader.replace(leader) != Some(leader) && leader != self.id {
-            tracing::info!(leader, term = self.raw.raft.term, "following");
-        }
-        (self.election.canvasses, self.election.candidacies) = (0, 0);
-        self.count_down_from(SILENCE_TICKS);
-    }
-
-    /// Stands after `ticks`, and after the voters whose turn is earlier. The last leader is last.
-    fn count_down_from(&mut self, ticks: u64) {
-        let place = |id| (Some(id) == self.election.last_leader, id);
-        let earlier = self.group.voters().filter(|id| place(*id) < place(self.id)).count();
-        self.election.countdown = ticks + TURN_TICKS * earlier as u64;
+    /// Campaigns after `ticks`, plus a turn for each earlier voter. The last leader goes last.
+    fn campaign_after(&mut self, ticks: u64, group: &Group) {
+        let place = |id| (Some(id) == self.last_leader, id);
+        let earlier = group.voters().filter(|id| place(*id) < place(self.id)).count();
+        self.countdown = ticks + TURN_TICKS * earlier as u64;
     }
 }

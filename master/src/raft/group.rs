@@ -1,24 +1,25 @@
-//! Who the masters are.
+//! The Raft configuration: voters and learners. [`Group`] and [`Change`] are stored formats.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kvmesh_protocol::wire::Address;
+use kvmesh_protocol::wire;
 use kvmesh_protocol::{MasterId, Member};
 use raft::eraftpb::{ConfChange, ConfChangeType, ConfState};
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::types::Address;
 use crate::config::MAX_MEMBERS;
 
-/// One step from a group to the next. It changes at most one vote, so their quorums overlap.
+/// A change of one member, so that the quorums before and after overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Change {
-    AddLearner(Member),
+    AddLearner { id: MasterId, address: Address },
     Promote(MasterId),
     Remove(MasterId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Seat {
+struct MemberEntry {
     address: Address,
     votes: bool,
 }
@@ -26,7 +27,7 @@ struct Seat {
 /// The members at one point of the log. A master that waits to join has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Group {
-    seats: BTreeMap<MasterId, Seat>,
+    members: BTreeMap<MasterId, MemberEntry>,
     founders: BTreeSet<MasterId>,
     /// Ids that were removed, and are never used again.
     retired: BTreeSet<MasterId>,
@@ -34,20 +35,21 @@ pub(crate) struct Group {
 
 impl Group {
     pub fn founded_by(members: &[Member]) -> Self {
-        let seat = |member: &Member| Seat { address: member.address.clone(), votes: true };
+        let entry =
+            |member: &Member| MemberEntry { address: Address(member.address.clone()), votes: true };
         Self {
-            seats: members.iter().map(|member| (member.id, seat(member))).collect(),
+            members: members.iter().map(|member| (member.id, entry(member))).collect(),
             founders: members.iter().map(|member| member.id).collect(),
             retired: BTreeSet::new(),
         }
     }
 
     pub fn members(&self) -> impl Iterator<Item = Member> {
-        self.seats.iter().map(|(id, seat)| Member { id: *id, address: seat.address.clone() })
+        self.members.iter().map(|(id, entry)| Member { id: *id, address: entry.address.0.clone() })
     }
 
     pub fn ids(&self) -> impl Iterator<Item = MasterId> {
-        self.seats.keys().copied()
+        self.members.keys().copied()
     }
 
     pub fn voters(&self) -> impl Iterator<Item = MasterId> {
@@ -59,11 +61,11 @@ impl Group {
     }
 
     pub fn len(&self) -> usize {
-        self.seats.len()
+        self.members.len()
     }
 
     pub fn votes(&self, id: MasterId) -> bool {
-        self.seats.get(&id).is_some_and(|seat| seat.votes)
+        self.members.get(&id).is_some_and(|entry| entry.votes)
     }
 
     pub fn is_sole_voter(&self, id: MasterId) -> bool {
@@ -75,8 +77,8 @@ impl Group {
         2 * self.voters().filter(|id| test(*id)).count() > self.voters().count()
     }
 
-    pub fn address(&self, id: MasterId) -> Option<&Address> {
-        self.seats.get(&id).map(|seat| &seat.address)
+    pub fn address(&self, id: MasterId) -> Option<&wire::Address> {
+        self.members.get(&id).map(|entry| &entry.address.0)
     }
 
     pub fn founders(&self) -> &BTreeSet<MasterId> {
@@ -88,14 +90,14 @@ impl Group {
     }
 
     /// Whether raft-rs can run it.
-    pub(super) fn is_sound(&self) -> bool {
+    pub(super) fn is_valid(&self) -> bool {
         self.voters().next().is_some() && self.len() <= MAX_MEMBERS && self.address(0).is_none()
     }
 
     pub(super) fn readdress(&mut self, members: &[Member]) {
         for Member { id, address } in members {
-            if let Some(seat) = self.seats.get_mut(id) {
-                seat.address = address.clone();
+            if let Some(entry) = self.members.get_mut(id) {
+                entry.address.0 = address.clone();
             }
         }
     }
@@ -108,23 +110,23 @@ impl Group {
     pub(super) fn after(&self, change: &Change) -> Option<(Self, ConfChange)> {
         let mut next = self.clone();
         let (change_type, node_id) = match change {
-            Change::AddLearner(Member { id, address }) => {
-                let seat = Seat { address: address.clone(), votes: false };
-                if next.seats.insert(*id, seat).is_some() {
+            Change::AddLearner { id, address } => {
+                let entry = MemberEntry { address: address.clone(), votes: false };
+                if next.members.insert(*id, entry).is_some() {
                     return None;
                 }
                 (ConfChangeType::AddLearnerNode, *id)
             }
             Change::Promote(id) => {
-                next.seats.get_mut(id)?.votes = true;
+                next.members.get_mut(id)?.votes = true;
                 (ConfChangeType::AddNode, *id)
             }
             Change::Remove(id) => {
-                next.seats.remove(id)?;
+                next.members.remove(id)?;
                 next.retired.insert(*id);
                 (ConfChangeType::RemoveNode, *id)
             }
         };
-        next.is_sound().then(|| (next, ConfChange { change_type, node_id, ..Default::default() }))
+        next.is_valid().then(|| (next, ConfChange { change_type, node_id, ..Default::default() }))
     }
 }

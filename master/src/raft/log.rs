@@ -1,4 +1,4 @@
-//! The end of the log, in memory. Raft reads only this, so serving never waits for a disk.
+//! The tail of the log, in memory. Raft-rs reads only this, so serving never waits for a disk read.
 
 use std::collections::VecDeque;
 
@@ -7,9 +7,9 @@ use raft::eraftpb::{Entry, Snapshot};
 use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::SnapshotMeta;
 use super::group::Change;
-use crate::MasterError;
+use super::snapshot_meta::SnapshotMeta;
+use crate::error::MasterError;
 
 /// About what an entry takes beside its data.
 const ENTRY_OVERHEAD_BYTES: u64 = 160;
@@ -21,7 +21,7 @@ pub(super) enum Label {
     Decided {
         term: u64,
     },
-    Regroup(Change),
+    ChangeGroup(Change),
 }
 
 impl Label {
@@ -43,7 +43,7 @@ pub(super) fn weight(entry: &Entry) -> u64 {
 
 /// A place in the log.
 #[derive(Clone, Copy)]
-struct Mark {
+struct Position {
     index: u64,
     term: u64,
     /// The weight of all entries up to here, from an arbitrary start.
@@ -53,14 +53,14 @@ struct Mark {
 pub(super) struct Log {
     initial: RaftState,
     /// The entry before the first that is kept.
-    base: Mark,
-    /// Each with its [`Mark::offset`].
+    base: Position,
+    /// Each with its [`Position::offset`].
     entries: VecDeque<(Entry, u64)>,
 }
 
 impl Log {
     pub fn new(initial: RaftState, meta: &SnapshotMeta) -> Self {
-        let base = Mark { index: meta.index, term: meta.term, offset: 0 };
+        let base = Position { index: meta.index, term: meta.term, offset: 0 };
         Self { initial, base, entries: VecDeque::new() }
     }
 
@@ -102,7 +102,7 @@ impl Log {
     pub fn trim(&mut self, limit: u64, keep_bytes: u64) {
         while self.base.index < limit && self.bytes_after(self.base.index) > keep_bytes {
             let Some((entry, offset)) = self.entries.pop_front() else { return };
-            self.base = Mark { index: entry.index, term: entry.term, offset };
+            self.base = Position { index: entry.index, term: entry.term, offset };
         }
     }
 
@@ -151,7 +151,8 @@ impl Storage for Log {
         Ok(self.last())
     }
 
-    /// The node sees for itself who needs a snapshot, and streams it outside Raft's messages.
+    /// Never available: the node detects who needs a snapshot, and streams it outside Raft's
+    /// messages.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
         Err(StorageError::SnapshotTemporarilyUnavailable.into())
     }

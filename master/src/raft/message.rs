@@ -1,7 +1,7 @@
-//! What masters say to each other.
+//! Messages between masters.
 //!
-//! Raft's messages travel as types of our own: no protobuf from the network is ever parsed, and
-//! proposals cannot be forwarded because there is no way to write one down.
+//! Raft's messages travel as our own types, so no protobuf from the network is ever parsed. There
+//! is no kind for a proposal, so raft-rs cannot forward one.
 
 use bytes::Bytes;
 use kvmesh_protocol::MasterId;
@@ -13,7 +13,7 @@ pub(super) const MAX_TERM: u64 = u32::MAX as u64;
 /// Far beyond any real log, and far from overflow.
 pub(super) const MAX_INDEX: u64 = 1 << 62;
 
-/// A message's kind travels as its place here.
+/// A message's kind is sent as its index in this list.
 const KINDS: [MessageType; 9] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
@@ -52,7 +52,7 @@ pub(crate) struct RaftMessage {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct LogEntry {
     term: u64,
-    regroups: bool,
+    changes_group: bool,
     label: Blob,
     data: Blob,
 }
@@ -77,7 +77,7 @@ impl RaftMessage {
     pub(super) fn from_raft(message: Message) -> Option<Self> {
         let entries = message.entries.into_iter().map(|entry| LogEntry {
             term: entry.term,
-            regroups: entry.entry_type == EntryType::EntryConfChange,
+            changes_group: entry.entry_type == EntryType::EntryConfChange,
             label: Blob(entry.context),
             data: Blob(entry.data),
         });
@@ -99,15 +99,15 @@ impl RaftMessage {
     pub(super) fn into_raft(self, from: MasterId, to: MasterId) -> Option<Message> {
         let msg_type = *KINDS.get(usize::from(self.kind))?;
         let terms = self.entries.iter().map(|entry| entry.term);
-        let is_sound = (1..=MAX_TERM).contains(&self.term)
+        let is_valid = (1..=MAX_TERM).contains(&self.term)
             && self.index.max(self.commit).max(self.reject_hint) <= MAX_INDEX
             && (msg_type != MessageType::MsgAppend
                 || [1, self.log_term].into_iter().chain(terms).chain([self.term]).is_sorted());
-        if !is_sound || from == to || from == raft::INVALID_ID {
+        if !is_valid || from == to || from == raft::INVALID_ID {
             return None;
         }
         let entries = self.entries.into_iter().zip(self.index + 1..).map(|(entry, index)| Entry {
-            entry_type: match entry.regroups {
+            entry_type: match entry.changes_group {
                 true => EntryType::EntryConfChange,
                 false => EntryType::EntryNormal,
             },

@@ -20,7 +20,7 @@ use super::pipe::{Inbound, Outbox};
 use super::{Server, Shared, listener};
 use crate::config::is_dialable;
 use crate::metrics;
-use crate::raft::{Input, RequestId};
+use crate::raft::{Driver, Input, RequestId};
 
 /// No request within the stated limits is longer, and decoding one that is could take much memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;

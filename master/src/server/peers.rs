@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::introduction::{Introduction, Opening, Purpose, Verdict};
 use super::listener::{self, HANDSHAKE_TIME};
 use super::pipe::{Inbound, Outbox, read_one, write_one};
-use super::{Server, Shared, transfer};
+use super::{Server, Shared, transfer, version};
 use crate::config::{MAX_MEMBERS, is_dialable};
 use crate::raft::{Input, PeerMessage};
 use crate::storage::{Identity, Job};
@@ -111,6 +111,14 @@ impl Server {
             directories: directories.clone(),
             has_been_led: self.node.has_been_led(),
         }
+    }
+
+    pub(super) fn ask_version(&self, to: Member, asked_at: Duration) {
+        let (ours, shared) = (self.introduction(), self.shared.clone());
+        actix::spawn(async move {
+            let version = version::ask(&to, ours, &shared.greeter).await;
+            shared.server.do_send(Input::VersionAnswered { from: to.id, asked_at, version });
+        });
     }
 
     fn meet(&mut self, theirs: &Introduction) -> Result<(), &'static str> {
@@ -214,6 +222,9 @@ pub(super) async fn serve(mut stream: TcpStream, shared: &Shared) -> io::Result<
     let ours = shared.server.send(Introduce).await.map_err(io::Error::other)?;
     // Sent even to one that we will refuse, so that it can tell if the fault is its own.
     write_one(&mut stream, &ours).await?;
+    if to == version::ANY_MASTER {
+        return write_one(&mut stream, &shared.supported_version).await;
+    }
     if to != ours.id {
         return Err(io::Error::other(format!("it is looking for master {to}")));
     }

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::pipe::{Budget, Inbound, write_one};
 use super::{Server, listener};
 use crate::metrics::Timings;
-use crate::raft::Health;
+use crate::raft::{Driver, Health};
 
 const LEADER_TIME: Duration = Duration::from_secs(1);
 

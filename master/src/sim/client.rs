@@ -8,7 +8,7 @@ use kvmesh_protocol::{
 
 use super::Bug;
 use super::host::WRITER_TIMEOUT_MS;
-use super::ledger::{CELL_BYTES, Promise, Value, Write};
+use super::oracle::{Acknowledged, CELL_BYTES, Value, Write};
 use super::task::Task;
 use super::world::Event;
 
@@ -52,19 +52,19 @@ impl Writer {
 }
 
 pub async fn run(mut task: Task) {
-    task.world().ledger.busy_tasks += 1;
+    task.world().oracle.busy_tasks += 1;
     let first_own = {
-        let promises = &mut task.world().ledger.promises;
-        let first = KEYS + promises.len() as u64;
-        promises.extend((first..first + KEYS).map(|key| (key, Promise::default())));
+        let acknowledged = &mut task.world().oracle.acknowledged;
+        let first = KEYS + acknowledged.len() as u64;
+        acknowledged.extend((first..first + KEYS).map(|key| (key, Acknowledged::default())));
         first
     };
     let mut writer = Writer::default();
-    while task.is_stormy() {
-        let own = first_own + task.roll(0..KEYS).min(task.roll(0..KEYS));
-        let known_keys = KEYS + task.world().ledger.promises.len() as u64;
-        let (shared, any) = (task.roll(0..KEYS), task.roll(0..known_keys));
-        match task.roll(0..16) {
+    while task.in_fault_phase() {
+        let own = first_own + task.random(0..KEYS).min(task.random(0..KEYS));
+        let known_keys = KEYS + task.world().oracle.acknowledged.len() as u64;
+        let (shared, any) = (task.random(0..KEYS), task.random(0..known_keys));
+        match task.random(0..16) {
             0..6 => _ = put(&mut task, &mut writer, own).await,
             6..9 => _ = put(&mut task, &mut writer, shared).await,
             9 => remove(&mut task, &mut writer, own).await,
@@ -78,29 +78,29 @@ pub async fn run(mut task: Task) {
     while !(put(&mut task, &mut writer, first_own).await && get(&mut task, first_own).await) {
         task.sleep(100).await;
     }
-    task.world().ledger.busy_tasks -= 1;
+    task.world().oracle.busy_tasks -= 1;
 }
 
-/// Now and then, stops for long enough to be given up.
-async fn dawdle(task: &mut Task) {
-    let longest = if task.is_stormy() && task.one_in(25) { 3 * WRITER_TIMEOUT_MS } else { 3 };
+/// Sleeps briefly, or now and then for long enough that its epoch times out.
+async fn maybe_stall(task: &mut Task) {
+    let longest = if task.in_fault_phase() && task.one_in(25) { 3 * WRITER_TIMEOUT_MS } else { 3 };
     task.sleep_within(0..longest).await;
 }
 
 /// From here on the key may be gone or elsewhere, whatever the outcome.
 fn begin_change(task: &Task, key: u64) -> u64 {
-    let ledger = &mut task.world().ledger;
-    ledger.promises.entry(key).and_modify(|promise| promise.kept_by.clear());
-    ledger.mint()
+    let oracle = &mut task.world().oracle;
+    oracle.acknowledged.entry(key).and_modify(|acked| acked.kept_by.clear());
+    oracle.mint()
 }
 
 async fn put(task: &mut Task, writer: &mut Writer, key: u64) -> bool {
     let is_pinned = key >= KEYS && key % KEYS < PINNED_KEYS;
-    let cells = task.roll(1..if is_pinned { 4 } else { 14 });
+    let cells = task.random(1..if is_pinned { 4 } else { 14 });
     let value = Value { key, version: begin_change(task, key), cells };
     let id = writer.next_id(task).await;
     let terms = PutTerms {
-        replicas: task.roll(1..3) as u8,
+        replicas: task.random(1..3) as u8,
         replace: key >= KEYS,
         pin: if is_pinned { Pin::Hard } else { Pin::None },
         ..PutTerms::plain(NAMESPACE)
@@ -136,23 +136,23 @@ async fn put(task: &mut Task, writer: &mut Writer, key: u64) -> bool {
         return false;
     }
     task.count("acknowledged puts");
-    let promise =
-        Promise { oldest: value.version, kept_by: if is_pinned { stores } else { vec![] } };
-    task.world().ledger.promises.entry(key).and_modify(|it| *it = promise);
+    let acked =
+        Acknowledged { oldest: value.version, kept_by: if is_pinned { stores } else { vec![] } };
+    task.world().oracle.acknowledged.entry(key).and_modify(|it| *it = acked);
     true
 }
 
 async fn write(task: &mut Task, writes: Vec<Write>) -> Landing {
-    writes.iter().for_each(|write| task.world().ledger.license(write));
-    dawdle(task).await;
-    if task.is_stormy() && task.one_in(30) {
-        let ms = task.roll(0..3 * WRITER_TIMEOUT_MS);
+    writes.iter().for_each(|write| task.world().oracle.begin_write(write));
+    maybe_stall(task).await;
+    if task.in_fault_phase() && task.one_in(30) {
+        let ms = task.random(0..3 * WRITER_TIMEOUT_MS);
         writes.into_iter().for_each(|write| task.world().after(ms, Event::Land(write)));
         return Landing::Unknown;
     }
-    let ledger = &mut task.world().ledger;
-    writes.iter().for_each(|write| ledger.renounce(write));
-    if writes.iter().all(|write| ledger.land(write)) { Landing::Landed } else { Landing::Dropped }
+    let oracle = &mut task.world().oracle;
+    writes.iter().for_each(|write| oracle.end_write(write));
+    if writes.iter().all(|write| oracle.land(write)) { Landing::Landed } else { Landing::Dropped }
 }
 
 async fn remove(task: &mut Task, writer: &mut Writer, key: u64) {
@@ -161,7 +161,7 @@ async fn remove(task: &mut Task, writer: &mut Writer, key: u64) {
     let edit = Request::Edit(EditKeys { id, namespace, keys, edit: Edit::Remove });
     match writer.call(task, edit).await {
         Some(Response::Edited(_)) => {
-            task.world().ledger.promises.entry(key).and_modify(|it| it.oldest = version);
+            task.world().oracle.acknowledged.entry(key).and_modify(|it| it.oldest = version);
         }
         Some(other) => task.unexpected(&other).await,
         None => {}
@@ -170,7 +170,7 @@ async fn remove(task: &mut Task, writer: &mut Writer, key: u64) {
 
 /// Whether it read the key.
 async fn get(task: &mut Task, key: u64) -> bool {
-    let promise = task.world().ledger.promises.get(&key).cloned().unwrap_or_default();
+    let acked = task.world().oracle.acknowledged.get(&key).cloned().unwrap_or_default();
     let (namespace, keys) = (NAMESPACE.into(), Keys::from_iter([key.to_string()]));
     let locate = Request::Locate(Locate { namespace, keys, purpose: Purpose::Get, hold: None });
     let located = match task.call(locate).await {
@@ -178,13 +178,13 @@ async fn get(task: &mut Task, key: u64) -> bool {
         other => task.unexpected(&other).await,
     };
     let Found::At(location) = &located.found[0] else {
-        check_miss(task, key, &promise).await;
+        check_miss(task, key, &acked).await;
         return false;
     };
-    dawdle(task).await;
-    let placement = &location.placements[task.roll(0..location.placements.len() as u64) as usize];
+    maybe_stall(task).await;
+    let placement = &location.placements[task.random(0..location.placements.len() as u64) as usize];
     let region = located.routes[placement.route as usize].region;
-    let Some(cells) = task.world().ledger.read(region, &placement.extents, location.size) else {
+    let Some(cells) = task.world().oracle.read(region, &placement.extents, location.size) else {
         return false;
     };
     let replicas = vec![(location.slot, placement.replica)];
@@ -193,23 +193,23 @@ async fn get(task: &mut Task, key: u64) -> bool {
         task.count("refused confirms");
         return false;
     }
-    let (ledger, (value, _)) = (&mut task.world().ledger, cells[0]);
-    ledger.count("checked gets");
+    let (oracle, (value, _)) = (&mut task.world().oracle, cells[0]);
+    oracle.count("checked gets");
     if value.key != key || cells != value.bytes() {
-        ledger.broken(format!("a get of key {key} returned wrong bytes, starting with {value:?}"));
-    } else if value.version < promise.oldest {
-        ledger.broken(format!("a get returned {value:?} after its end had been acknowledged"));
+        oracle.fail(format!("a get of key {key} returned wrong bytes, starting with {value:?}"));
+    } else if value.version < acked.oldest {
+        oracle.fail(format!("a get returned {value:?} after its end had been acknowledged"));
     }
     true
 }
 
-async fn check_miss(task: &mut Task, key: u64, promise: &Promise) {
-    if promise.kept_by.is_empty() {
+async fn check_miss(task: &mut Task, key: u64, acked: &Acknowledged) {
+    if acked.kept_by.is_empty() {
         return task.count("gets of evicted keys");
     }
-    if task.world().ledger.promises[&key] == *promise
-        && task.status().await.stores.iter().any(|store| promise.kept_by.contains(&store.id))
+    if task.world().oracle.acknowledged[&key] == *acked
+        && task.status().await.stores.iter().any(|store| acked.kept_by.contains(&store.id))
     {
-        task.world().ledger.broken(format!("the acknowledged put of pinned key {key} is gone"));
+        task.world().oracle.fail(format!("the acknowledged put of pinned key {key} is gone"));
     }
 }

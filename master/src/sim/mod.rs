@@ -1,17 +1,19 @@
 //! A seeded simulation of a whole cluster around the real [`Node`](crate::raft::Node).
 //!
 //! Masters run raft-rs and the catalog as they do in production. The network, disks, clock, stores
-//! and clients are models. A run has a stormy half, with every kind of fault, and a calm one in
-//! which the cluster must recover. The same seed gives the same run.
+//! and clients are models. A run has a fault phase, with every kind of fault and with upgrades
+//! and rollbacks, and then a recovery phase in which the cluster must converge. The same seed gives
+//! the same run.
 //!
 //! `KVMESH_SIM_SEEDS=0..20000 cargo test -p kvmesh-master --lib sim::` runs other seeds.
 
 mod client;
 mod faults;
 mod host;
-mod ledger;
+mod oracle;
 mod store;
 mod task;
+mod versions;
 mod world;
 
 use std::ops::Range;
@@ -20,17 +22,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use kvmesh_protocol::{NamespaceChange, Request, Response};
 
 use self::client::{NAMESPACE, Writer};
-use self::ledger::Tally;
+use self::oracle::EventCounts;
 use self::task::{Sim, Task};
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
-const STORM_MS: u64 = 8000;
+const FAULT_PHASE_MS: u64 = 8000;
 /// The time that the cluster has to finish all calls, converge and free its space.
-const CALM_MS: u64 = 40_000;
+const RECOVERY_PHASE_MS: u64 = 40_000;
 const CLIENTS: usize = 4;
 const STORES: usize = 3;
 
-/// A deliberate fault in the cluster's own workings.
+/// A planted bug, which the checks must catch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Bug {
     /// Stores report a fence without making one.
@@ -38,26 +40,30 @@ enum Bug {
     /// Readers trust what they copied.
     NoConfirm,
     ReplyBeforeCommit,
+    /// A master that once ran the new release is always taken to support it.
+    StaleVersion,
     /// Bytes between masters are changed. Nothing is promised then, except that nobody panics.
     GarbledMessages,
 }
 
 /// Runs one seed, and returns what happened or the first promise that was broken.
-fn run(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+fn run(seed: u64, bug: Option<Bug>) -> Result<EventCounts, String> {
     let mut sim = Sim::new(seed, bug);
     (0..STORES).for_each(|number| sim.spawn(move |task| store::run(task, number)));
     (0..CLIENTS).for_each(|_| sim.spawn(client::run));
     sim.spawn(faults::operate);
-    sim.spawn(faults::storm);
-    sim.spawn(wind_up);
-    sim.run_until(STORM_MS + CALM_MS)
+    sim.spawn(faults::inject);
+    sim.spawn(versions::roll_out);
+    sim.spawn(check_recovery);
+    sim.run_until(FAULT_PHASE_MS + RECOVERY_PHASE_MS)
 }
 
-/// Once the storm is over and every client has worked again, empties the cluster.
-async fn wind_up(mut task: Task) {
-    task.sleep(STORM_MS).await;
-    task.wait_for("a call never finished", |world| world.ledger.busy_tasks == 0).await;
-    task.world().ledger.waiting_for = "the space never returned";
+/// Once the faults have ended and every client has succeeded again, empties the cluster and waits
+/// for the masters to converge.
+async fn check_recovery(mut task: Task) {
+    task.sleep(FAULT_PHASE_MS).await;
+    task.wait_for("a call never finished", |world| world.oracle.busy_tasks == 0).await;
+    task.world().oracle.waiting_for = "the space never returned";
     let mut writer = Writer::default();
     loop {
         let clear = NamespaceChange::Clear(writer.next_id(&mut task).await);
@@ -73,7 +79,7 @@ async fn wind_up(mut task: Task) {
         task.sleep(200).await;
     }
     task.wait_for("the masters never converged", world::World::has_converged).await;
-    task.world().ledger.is_finished = true;
+    task.world().oracle.is_finished = true;
 }
 
 fn seeds() -> Range<u64> {
@@ -82,23 +88,23 @@ fn seeds() -> Range<u64> {
     range.expect("KVMESH_SIM_SEEDS is a range, such as 0..20000")
 }
 
-fn run_or_name_seed(seed: u64, bug: Option<Bug>) -> Result<Tally, String> {
+fn run_or_name_seed(seed: u64, bug: Option<Bug>) -> Result<EventCounts, String> {
     catch_unwind(AssertUnwindSafe(|| run(seed, bug)))
         .unwrap_or_else(|_| panic!("replay it with KVMESH_SIM_SEEDS={seed}..{}", seed + 1))
 }
 
 #[test]
 fn every_promise_holds_under_faults() {
-    let (seeds, mut total) = (seeds(), Tally::new());
+    let (seeds, mut total) = (seeds(), EventCounts::new());
     for seed in seeds.clone() {
-        let tally = run_or_name_seed(seed, None).unwrap_or_else(|broken| {
-            panic!("{broken}; replay it with KVMESH_SIM_SEEDS={seed}..{}", seed + 1)
+        let counts = run_or_name_seed(seed, None).unwrap_or_else(|violation| {
+            panic!("{violation}; replay it with KVMESH_SIM_SEEDS={seed}..{}", seed + 1)
         });
-        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+        counts.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
     }
     println!("seeds {seeds:?}: {total:#?}");
     if seeds.count() >= 100 {
-        for what in ledger::EXPECTED_EVENTS {
+        for what in oracle::EXPECTED_EVENTS {
             assert!(total.contains_key(what), "no run had any {what}");
         }
     }
@@ -117,6 +123,7 @@ fn planted_bugs_are_caught() {
         (Bug::NoFence, "share a byte"),
         (Bug::NoConfirm, "wrong bytes"),
         (Bug::ReplyBeforeCommit, "acknowledged"),
+        (Bug::StaleVersion, "raised without"),
     ] {
         let shows = |seed: &u64| run(*seed, Some(bug)).is_err_and(|it| it.contains(symptom));
         let seed = (0..1000).find(shows).unwrap_or_else(|| panic!("no seed catches {bug:?}"));

@@ -8,7 +8,7 @@ use kvmesh_protocol::{
 
 use super::Bug;
 use super::host::LOST_AFTER_MS;
-use super::ledger::{CELL_BYTES, Cell, Region, Write};
+use super::oracle::{CELL_BYTES, Cell, Region, Write};
 use super::task::Task;
 
 /// Small enough that the clients keep it full.
@@ -16,9 +16,9 @@ const MEMORY_CELLS: u64 = 80;
 
 pub async fn run(mut task: Task, number: usize) {
     loop {
-        let region = RegionId(task.world().ledger.mint());
+        let region = RegionId(task.world().oracle.mint());
         let cells = vec![Cell::default(); MEMORY_CELLS as usize];
-        task.world().ledger.regions.insert(region, Region { cells, ..Region::default() });
+        task.world().oracle.regions.insert(region, Region { cells, ..Region::default() });
         let bytes = MEMORY_CELLS * CELL_BYTES;
         let join = Join {
             address: format!("store-{number}:{}", region.0 % 60_000 + 1).parse().unwrap(),
@@ -33,15 +33,15 @@ pub async fn run(mut task: Task, number: usize) {
             other => task.unexpected(&other).await,
         }
         task.count("lost stores");
-        task.world().ledger.regions.remove(&region);
+        task.world().oracle.regions.remove(&region);
     }
 }
 
 /// Follows orders until the store dies, or learns that it was lost.
 async fn serve(task: &mut Task, member: Joined, region: RegionId) {
     let mut reports = Vec::new();
-    while !(task.is_stormy() && task.one_in(150)) {
-        if task.is_stormy() && task.one_in(60) {
+    while !(task.in_fault_phase() && task.one_in(150)) {
+        if task.in_fault_phase() && task.one_in(60) {
             task.sleep_within(0..LOST_AFTER_MS * 3 / 2).await;
         }
         let poll = Poll { member, working: Vec::new(), reports: std::mem::take(&mut reports) };
@@ -54,7 +54,7 @@ async fn serve(task: &mut Task, member: Joined, region: RegionId) {
             match order {
                 Order::Fence(epoch) => {
                     if !task.has_bug(Bug::NoFence) {
-                        task.world().ledger.regions.get_mut(&region).unwrap().fenced.insert(epoch);
+                        task.world().oracle.regions.get_mut(&region).unwrap().fenced.insert(epoch);
                     }
                     reports.push(Report::Fenced(epoch));
                 }
@@ -71,12 +71,12 @@ async fn copy(task: &mut Task, CopyOrder { replica, size, path }: CopyOrder) -> 
     let CopyPath::Pull { route, from, to } = path else { unreachable!("it has no disk") };
     let mut write =
         Write { replica, epoch: None, region: to.region, extents: to.extents, cells: Vec::new() };
-    task.world().ledger.license(&write);
+    task.world().oracle.begin_write(&write);
     task.sleep_within(1..60).await;
-    let ledger = &mut task.world().ledger;
-    ledger.renounce(&write);
-    let Some(cells) = ledger.read(route.region, &from, size) else { return Copied::Failed };
+    let oracle = &mut task.world().oracle;
+    oracle.end_write(&write);
+    let Some(cells) = oracle.read(route.region, &from, size) else { return Copied::Failed };
     write.cells = cells;
-    ledger.count("repairs");
-    if ledger.land(&write) { Copied::InMemory } else { Copied::Failed }
+    oracle.count("repairs");
+    if oracle.land(&write) { Copied::InMemory } else { Copied::Failed }
 }

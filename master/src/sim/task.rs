@@ -11,8 +11,8 @@ use std::task::{Context, Poll, Waker};
 use kvmesh_protocol::{MasterId, Request, Response, Status};
 
 use super::Bug;
-use super::ledger::Tally;
-use super::world::{Event, Party, TaskId, Wake, World};
+use super::oracle::EventCounts;
+use super::world::{Endpoint, Event, TaskId, Wake, World};
 
 /// Longer than a leader keeps a poll.
 const CALL_TIMEOUT_MS: u64 = 350;
@@ -34,7 +34,7 @@ impl Sim {
         self.world.borrow_mut().after(0, Event::Wake(id, Wake { wait: 0, response: None }));
     }
 
-    pub fn run_until(mut self, deadline_ms: u64) -> Result<Tally, String> {
+    pub fn run_until(mut self, deadline_ms: u64) -> Result<EventCounts, String> {
         loop {
             let woken = self.world.borrow_mut().step();
             if let Some(slot) = woken.map(|id| &mut self.tasks[id]) {
@@ -44,14 +44,14 @@ impl Sim {
             }
             let mut world = self.world.borrow_mut();
             if world.now_ms > deadline_ms {
-                let stuck = world.ledger.waiting_for;
-                world.ledger.broken(stuck.into());
+                let stuck = world.oracle.waiting_for;
+                world.oracle.fail(stuck.into());
             }
-            if let Some(broken) = world.ledger.broken.take() {
-                return Err(format!("at {} ms, {broken}", world.now_ms));
+            if let Some(violation) = world.oracle.violation.take() {
+                return Err(format!("at {} ms, {violation}", world.now_ms));
             }
-            if world.ledger.is_finished {
-                return Ok(std::mem::take(&mut world.ledger.tally));
+            if world.oracle.is_finished {
+                return Ok(std::mem::take(&mut world.oracle.counts));
             }
         }
     }
@@ -72,20 +72,20 @@ impl Task {
         self.world.borrow_mut()
     }
 
-    pub fn roll(&self, range: Range<u64>) -> u64 {
+    pub fn random(&self, range: Range<u64>) -> u64 {
         self.world().random.u64(range)
     }
 
     pub fn one_in(&self, chances: u64) -> bool {
-        self.roll(0..chances) == 0
+        self.random(0..chances) == 0
     }
 
     pub fn count(&self, what: &'static str) {
-        self.world().ledger.count(what);
+        self.world().oracle.count(what);
     }
 
-    pub fn is_stormy(&self) -> bool {
-        self.world().is_stormy()
+    pub fn in_fault_phase(&self) -> bool {
+        self.world().in_fault_phase()
     }
 
     pub fn has_bug(&self, bug: Bug) -> bool {
@@ -98,23 +98,23 @@ impl Task {
     }
 
     pub async fn sleep_within(&mut self, ms: Range<u64>) {
-        self.sleep(self.roll(ms)).await;
+        self.sleep(self.random(ms)).await;
     }
 
     pub async fn wait_for(&mut self, otherwise: &'static str, test: impl Fn(&mut World) -> bool) {
-        self.world().ledger.waiting_for = otherwise;
+        self.world().oracle.waiting_for = otherwise;
         while !test(&mut self.world()) {
             self.sleep(50).await;
         }
     }
 
-    /// Sends a request until a leader answers it, as the real link does.
+    /// Sends a request until a leader answers it, as `MasterClient` does.
     pub async fn call(&mut self, request: Request) -> Response {
         let request = Arc::new(request);
         loop {
             self.waits += 1;
             let call = Event::Call(self.master, (self.id, self.waits), request.clone());
-            self.world().transmit(Party::Task(self.id), Party::Master(self.master), call);
+            self.world().transmit(Endpoint::Task(self.id), Endpoint::Master(self.master), call);
             let hint = match self.wait(CALL_TIMEOUT_MS).await {
                 Some(Response::View(view)) => view.leader.filter(|id| *id != self.master),
                 Some(response) => return response,
@@ -134,7 +134,7 @@ impl Task {
 
     /// Ends the run.
     pub async fn unexpected<T>(&self, response: &Response) -> T {
-        self.world().ledger.broken(format!("a leader answered {response:?}"));
+        self.world().oracle.fail(format!("a leader answered {response:?}"));
         std::future::pending().await
     }
 

@@ -7,9 +7,10 @@ use std::time::Duration;
 use kvmesh_protocol::wire::codec;
 use kvmesh_protocol::{MasterId, Member, Request, Response};
 
-use super::host::{Host, Local};
-use super::ledger::{Ledger, Write};
-use super::{Bug, STORM_MS};
+use super::host::{Host, HostEvent};
+use super::oracle::{Oracle, Write};
+use super::versions::Versions;
+use super::{Bug, FAULT_PHASE_MS};
 use crate::raft::PeerMessage;
 use crate::state::Now;
 
@@ -18,7 +19,7 @@ pub type TaskId = usize;
 pub type Caller = (TaskId, u64);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Party {
+pub enum Endpoint {
     Master(MasterId),
     Task(TaskId),
 }
@@ -40,10 +41,10 @@ pub enum Event {
         message: PeerMessage,
     },
     /// Something inside one run of a master's process.
-    Local {
+    Host {
         id: MasterId,
         run: u64,
-        local: Local,
+        local: HostEvent,
     },
     /// Bytes that were on their way when their writer gave up.
     Land(Write),
@@ -53,14 +54,15 @@ pub struct World {
     pub now_ms: u64,
     pub random: fastrand::Rng,
     pub bug: Option<Bug>,
-    pub ledger: Ledger,
+    pub oracle: Oracle,
+    pub versions: Versions,
     pub hosts: BTreeMap<MasterId, Host>,
     /// Directions in which nothing gets through.
-    pub cuts: BTreeSet<(Party, Party)>,
+    pub cuts: BTreeSet<(Endpoint, Endpoint)>,
     /// For the task that is being polled.
     pub wake: Option<Wake>,
-    /// One message in so many is lost, as many are repeated, and as many are slow.
-    mishap_odds: u64,
+    /// One message in this many is lost, as many are duplicated, and as many are delayed.
+    glitch_odds: u64,
     events: BTreeMap<(u64, u64), Box<Event>>,
     scheduled: u64,
 }
@@ -75,10 +77,11 @@ impl World {
         let founders = random.choice([1, 3, 3, 3, 3, 3, 5]).unwrap();
         let mut world = Self {
             now_ms: 0,
-            mishap_odds: random.choice([15, 50, 200, 2000]).unwrap(),
+            glitch_odds: random.choice([15, 50, 200, 2000]).unwrap(),
             random,
             bug,
-            ledger: Ledger::default(),
+            oracle: Oracle::default(),
+            versions: Versions::default(),
             hosts: BTreeMap::new(),
             cuts: BTreeSet::new(),
             wake: None,
@@ -90,8 +93,8 @@ impl World {
         world
     }
 
-    pub fn is_stormy(&self) -> bool {
-        self.now_ms < STORM_MS
+    pub fn in_fault_phase(&self) -> bool {
+        self.now_ms < FAULT_PHASE_MS
     }
 
     pub fn now(&self) -> Now {
@@ -104,20 +107,20 @@ impl World {
         self.events.insert((self.now_ms + ms, self.scheduled), Box::new(event));
     }
 
-    pub fn has_mishap(&mut self) -> bool {
-        self.is_stormy() && self.random.u64(..self.mishap_odds) == 0
+    pub fn has_glitch(&mut self) -> bool {
+        self.in_fault_phase() && self.random.u64(..self.glitch_odds) == 0
     }
 
     /// How long the network or a disk takes.
     pub fn delay_ms(&mut self) -> u64 {
-        if self.has_mishap() { self.random.u64(10..500) } else { self.random.u64(1..4) }
+        if self.has_glitch() { self.random.u64(10..500) } else { self.random.u64(1..4) }
     }
 
-    pub fn transmit(&mut self, from: Party, to: Party, event: Event) {
-        if self.cuts.contains(&(from, to)) || self.has_mishap() {
-            return self.ledger.count("lost messages");
+    pub fn transmit(&mut self, from: Endpoint, to: Endpoint, event: Event) {
+        if self.cuts.contains(&(from, to)) || self.has_glitch() {
+            return self.oracle.count("lost messages");
         }
-        if self.has_mishap() {
+        if self.has_glitch() {
             let ms = self.random.u64(1..500);
             self.after(ms, event.clone());
         }
@@ -126,13 +129,17 @@ impl World {
     }
 
     pub fn send(&mut self, from: MasterId, to: MasterId, mut message: PeerMessage) {
-        if self.bug == Some(Bug::GarbledMessages) && self.has_mishap() {
+        if self.bug == Some(Bug::GarbledMessages) && self.has_glitch() {
             let mut bytes = codec::encode(&message);
             let at = self.random.usize(..bytes.len());
             bytes[at] ^= 1 << self.random.u8(..8);
             message = codec::decode(&bytes).unwrap_or(message);
         }
-        self.transmit(Party::Master(from), Party::Master(to), Event::Message { from, to, message });
+        self.transmit(
+            Endpoint::Master(from),
+            Endpoint::Master(to),
+            Event::Message { from, to, message },
+        );
     }
 
     pub fn any_master(&mut self) -> MasterId {
@@ -149,8 +156,8 @@ impl World {
                 self.wake = Some(wake);
                 return Some(task);
             }
-            Event::Land(write) => _ = self.ledger.land(&write),
-            Event::Call(id, ..) | Event::Message { to: id, .. } | Event::Local { id, .. } => {
+            Event::Land(write) => _ = self.oracle.land(&write),
+            Event::Call(id, ..) | Event::Message { to: id, .. } | Event::Host { id, .. } => {
                 self.deliver(id, *event);
             }
         }

@@ -1,151 +1,176 @@
-//! The master's pure core: the replicated catalog, and the leader's decisions.
+//! The state machine that Raft replicates: the catalog and, while this master leads, the leader.
 //!
 //! It reads no clock, opens no socket and draws only seeded random numbers. The leader turns
-//! requests into records, which it applies at once and hands out as log entries; the other masters
-//! apply those entries. Applying involves no policy, so any release can follow any other.
+//! requests into records, which it applies at once and hands out as log entries. The other masters
+//! apply those entries once they commit.
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
-use std::time::Duration;
-
-use kvmesh_protocol::Response;
 use kvmesh_protocol::wire::ClusterId;
-use kvmesh_protocol::wire::codec::{DecodeError, Format};
+use kvmesh_protocol::{NamespaceStatus, Request, Status, StoreId};
 
-use crate::catalog::record::{Batch, ENTRY, Record};
-pub use crate::catalog::snapshot::{Loader, Snapshot};
-use crate::catalog::{Catalog, Space, snapshot};
-use crate::leader::{Leader, Use};
-pub use crate::settings::{EvictionPolicy, Settings};
+use crate::catalog::{self, Catalog};
+pub use crate::catalog::{CatalogError, ClusterVersion, Snapshot};
+use crate::leader::{self, Leader};
+pub use crate::leader::{Answer, Now, RequestId, WaitFor};
+use crate::settings::Settings;
 
-const RECENCY: Format = Format { name: "a batch of uses", version: 1 };
-
-/// The time, as the caller's clocks have it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Now {
-    /// Since any fixed moment. It drives timeouts.
-    pub monotonic: Duration,
-    /// Since 1970. It drives only expiry, which has to outlast this process.
-    pub unix: Duration,
-}
-
-/// What must happen before an answer may be sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gate {
-    /// Every entry taken so far has committed.
-    pub committed: bool,
-    /// A ReadIndex round that begins after now has ended.
-    pub read_index: bool,
-}
-
-/// The answer to one request.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
-    /// As given to [`State::handle`].
-    pub request_id: u64,
-    /// What to send.
-    pub response: Response,
-    /// When to send it.
-    pub gate: Gate,
-}
-
-/// A log entry or snapshot that cannot be used. The state that met it must be dropped.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StateError {
-    /// Its bytes are damaged, or from a later release.
-    #[error(transparent)]
-    Unreadable(#[from] DecodeError),
-    /// It contradicts what came before it.
-    #[error("the stored catalog is inconsistent: {0}")]
-    Inconsistent(&'static str),
-    /// The group has moved on to records that this release does not know.
-    #[error("the cluster has version {0}, which this release does not know; run a later one")]
-    ClusterVersion(u16),
-}
-
-/// One master's catalog and, while it leads, what it knows beside the log.
+/// One master's copy of the replicated state.
 pub struct State {
-    pub(crate) settings: Settings,
-    pub(crate) catalog: Catalog,
-    pub(crate) leader: Leader,
-    /// Records decided since the last entry was closed.
-    pub(crate) decided: Batch,
-    pub(crate) entries: VecDeque<Vec<u8>>,
-    pub(crate) answers: Vec<Answer>,
+    settings: Settings,
+    catalog: Catalog,
+    leader: Option<Leader>,
+}
+
+fn empty_catalog(settings: &Settings) -> Catalog {
+    Catalog::new(settings.eviction.evictor(), settings.supported_version())
 }
 
 impl State {
     /// The state of an empty log.
     pub fn new(settings: Settings) -> Self {
-        Self {
-            catalog: Catalog::new(settings.eviction.evictor()),
-            settings,
-            leader: Leader::default(),
-            decided: Batch::default(),
-            entries: VecDeque::new(),
-            answers: Vec::new(),
-        }
+        Self { catalog: empty_catalog(&settings), settings, leader: None }
     }
 
     /// The cluster's id, once the log has one.
     pub fn cluster(&self) -> Option<ClusterId> {
-        self.catalog.cluster
+        self.catalog.cluster().map(Into::into)
+    }
+
+    /// The cluster version, which says what the log may hold.
+    pub fn version(&self) -> ClusterVersion {
+        self.catalog.version()
     }
 
     /// Applies a committed entry that this state did not decide itself.
-    pub fn apply(&mut self, entry: &[u8]) -> Result<(), StateError> {
-        for record in ENTRY.decode::<Vec<Record>>(entry)? {
-            self.catalog.apply(record, Space::Free)?;
-        }
-        self.catalog.announce();
-        self.catalog.discarded.clear();
-        Ok(())
+    pub fn apply(&mut self, entry: &[u8]) -> Result<(), CatalogError> {
+        self.catalog.apply_entry(entry)
     }
 
-    /// The next log entry: records that are decided and already applied. Call it until it gives
-    /// `None`, and before [`State::snapshot`].
-    pub fn take_entry(&mut self) -> Option<Vec<u8>> {
-        self.entries
-            .pop_front()
-            .or_else(|| (!self.decided.is_empty()).then(|| self.decided.take(ENTRY)))
-    }
-
-    /// The answers that are ready, each behind its gate. Take the entries first.
-    pub fn take_answers(&mut self) -> Vec<Answer> {
-        std::mem::take(&mut self.answers)
-    }
-
-    /// The uses of objects since the last call, for followers. Any batch may be lost.
-    pub fn take_recency(&mut self) -> Option<Vec<u8>> {
-        self.do_afterwork();
-        let uses = self.leader.uses.take();
-        (!uses.is_empty()).then(|| RECENCY.encode(&uses))
-    }
-
-    /// Takes in a leader's [`State::take_recency`]. It is advice, so what is unreadable is ignored.
+    /// Applies a leader's [`State::take_recency`].
     pub fn absorb_recency(&mut self, batch: &[u8]) {
-        for Use { slots, missed } in RECENCY.decode::<Vec<Use>>(batch).unwrap_or_default() {
-            self.catalog.evictor.used(&slots, missed.into());
-        }
+        leader::absorb_recency(&mut self.catalog, batch);
     }
 
-    /// Freezes the replicated state and the eviction order. It shares pages instead of copying.
+    /// Freezes the catalog and the eviction order. Call [`State::take_entry`] until `None` first.
     pub fn snapshot(&mut self) -> Snapshot {
-        self.do_afterwork();
-        Snapshot::new(&self.catalog)
+        self.catalog.snapshot()
     }
 
     /// A hash of the replicated state, equal on masters that applied the same log. It reads every
     /// object.
     pub fn digest(&self) -> u64 {
-        snapshot::digest(&self.catalog)
+        self.catalog.digest()
     }
 
     /// Checks that no byte has two owners and that all totals add up. It reads every object.
     pub fn check_invariants(&self) -> Result<(), String> {
         self.catalog.audit()
+    }
+
+    /// Starts leading, once the whole inherited log is applied. `fresh` becomes the cluster's id
+    /// if the log has none.
+    pub fn take_over(&mut self, term: u64, fresh: ClusterId, seed: u64, now: Now) {
+        self.step_down();
+        let settings = self.settings.clone();
+        self.leader = Some(Leader::new(&mut self.catalog, settings, term, fresh, seed, now));
+    }
+
+    /// Stops leading. Holds end, and parked polls and any output that was not taken are dropped.
+    ///
+    /// If a record that it decided may never commit, this state must be replaced by a reloaded one.
+    pub fn step_down(&mut self) {
+        if let Some(leader) = self.leader.take() {
+            leader.step_down(&mut self.catalog);
+        }
+    }
+
+    /// Decides one request, which only a leader may be given. Its answer comes from
+    /// [`State::take_answers`]: at once, or for a poll perhaps after a later call.
+    pub fn handle(&mut self, id: RequestId, request: &Request, now: Now) {
+        let leader = self.leader.as_mut().expect("only a leader is given requests");
+        leader.handle(&mut self.catalog, id, request, now);
+    }
+
+    /// Checks timeouts, and runs one bounded step of each background task. Call it at least every
+    /// 50 ms, and again soon if it returns true.
+    pub fn tick(&mut self, now: Now) -> bool {
+        self.leader.as_mut().is_some_and(|leader| leader.tick(&mut self.catalog, now))
+    }
+
+    /// Whether the last request put off some bookkeeping, so that its answer could be sent sooner.
+    pub fn has_deferred(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.has_deferred(&self.catalog))
+    }
+
+    /// Does that bookkeeping now. This is optional: otherwise the next request or tick does it.
+    pub fn run_deferred(&mut self, now: Now) {
+        if let Some(leader) = self.leader.as_mut().filter(|it| it.has_deferred(&self.catalog)) {
+            leader.run_deferred(&mut self.catalog, now);
+        }
+    }
+
+    /// A store's connection closed. It is suspect until it polls again.
+    pub fn store_disconnected(&mut self, store: StoreId, now: Now) {
+        if let Some(leader) = &mut self.leader {
+            leader.store_disconnected(&mut self.catalog, store, now);
+        }
+    }
+
+    /// Logs a higher cluster version. The caller has made sure that every member supports it.
+    pub fn raise_version(&mut self, version: ClusterVersion, now: Now) {
+        if let Some(leader) = &mut self.leader {
+            leader.raise_version(&mut self.catalog, version, now);
+        }
+    }
+
+    /// The cluster as this master sees it, if it leads. The caller completes `masters`, `durable`
+    /// and `healthy`.
+    pub fn status(&mut self, now: Now) -> Option<Status> {
+        Some(self.leader.as_mut()?.status(&mut self.catalog, now))
+    }
+
+    /// The namespaces that have objects or a quota, by name. Only a leader lists any.
+    pub fn namespaces(&self) -> Vec<NamespaceStatus> {
+        self.leader.as_ref().map(|leader| leader.namespaces(&self.catalog)).unwrap_or_default()
+    }
+
+    /// The next log entry, whose records are already applied. Call it until it returns `None`.
+    pub fn take_entry(&mut self) -> Option<Vec<u8>> {
+        self.leader.as_mut()?.take_entry(&self.catalog)
+    }
+
+    /// The answers decided since the last call. Take the entries first.
+    pub fn take_answers(&mut self) -> Vec<Answer> {
+        self.leader.as_mut().map(Leader::take_answers).unwrap_or_default()
+    }
+
+    /// The uses of objects since the last call, for followers. Any batch may be lost.
+    pub fn take_recency(&mut self) -> Option<Vec<u8>> {
+        self.leader.as_mut()?.take_recency()
+    }
+}
+
+/// Builds a [`State`] from the chunks of a [`Snapshot`].
+pub struct Loader {
+    settings: Settings,
+    catalog: catalog::Loader,
+}
+
+impl Loader {
+    /// A loader that has seen no chunk.
+    pub fn new(settings: Settings) -> Self {
+        Self { catalog: catalog::Loader::new(empty_catalog(&settings)), settings }
+    }
+
+    /// Takes the next chunk. After an error the loader must be dropped.
+    pub fn feed(&mut self, chunk: &[u8]) -> Result<(), CatalogError> {
+        self.catalog.feed(chunk)
+    }
+
+    /// The state, if every chunk has come.
+    pub fn finish(self) -> Result<State, CatalogError> {
+        Ok(State { catalog: self.catalog.finish()?, settings: self.settings, leader: None })
     }
 }

@@ -14,7 +14,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::MasterError;
 use crate::raft::{LoadedSnapshot, SnapshotMeta};
-use crate::state::{Loader, Settings, StateError};
+use crate::settings::Settings;
+use crate::state::{CatalogError, Loader};
 
 const FORMAT: Format = Format { name: "a snapshot", version: 1 };
 const END: u32 = u32::MAX;
@@ -63,7 +64,7 @@ pub(crate) fn read(
     copy: impl Write,
     settings: &Settings,
 ) -> Result<LoadedSnapshot, StreamError> {
-    fn unreadable(error: impl Into<StateError>) -> StreamError {
+    fn unreadable(error: impl Into<CatalogError>) -> StreamError {
         StreamError::Content(MasterError::unreadable(error))
     }
     let mut blocks = Blocks { source, copy, block: Vec::new(), checksum: 0, bytes: 0 };

@@ -13,12 +13,12 @@ use kvmesh_protocol::wire::frame;
 use prometheus_client::metrics::histogram::Histogram;
 use raft_engine::LogBatch;
 
-use super::{DataDir, IDENTITY, Identity, put};
+use super::data_dir::{DataDir, Identity};
 use crate::MasterError;
 use crate::raft::{DiskWork, Input, SnapshotMeta};
 use crate::state::Snapshot;
 
-/// The most that shares one sync.
+/// The most bytes of appends that share one sync (group commit).
 const MAX_BATCH_BYTES: usize = 16 << 20;
 
 type Outcome = Result<Input, MasterError>;
@@ -139,23 +139,22 @@ impl Writer {
                 self.shared.dir.write(batch)?;
                 (self.shared.report)(Ok(Input::Written(append.number)));
                 self.sync_seconds.observe(began.elapsed().as_secs_f64());
-                installed.map_or(Ok(()), |index| self.tidy(index))?;
+                installed.map_or(Ok(()), |index| self.delete_obsolete(index))?;
             }
             Job::Log(DiskWork::Compact(index)) => {
                 DataDir::compact(&mut batch, index);
                 self.shared.dir.write(batch)?;
-                self.tidy(index)?;
+                self.delete_obsolete(index)?;
             }
-            Job::Log(DiskWork::Reload { attempt, index }) => self.help(move |it| {
+            Job::Log(DiskWork::Reload { attempt, index }) => self.spawn_helper(move |it| {
                 let state = it.dir.rebuild(index, || it.is_stopping());
                 (it.report)(Ok(Input::Reloaded { attempt, state }));
                 Ok(())
             })?,
             Job::SaveIdentity(identity) => {
-                put(&mut batch, IDENTITY, &identity);
-                self.shared.dir.write(batch)?;
+                self.shared.dir.save_identity(&identity)?;
             }
-            Job::Save(meta, chunks) => self.help(move |it| {
+            Job::Save(meta, chunks) => self.spawn_helper(move |it| {
                 let bytes = it.dir.save_snapshot(&meta, chunks, || it.is_stopping())?;
                 (it.report)(Ok(Input::SnapshotSaved { index: meta.index, bytes }));
                 Ok(())
@@ -165,11 +164,11 @@ impl Writer {
         Ok(next)
     }
 
-    fn tidy(&mut self, index: u64) -> Result<(), MasterError> {
-        self.help(move |it| it.dir.tidy(index))
+    fn delete_obsolete(&mut self, index: u64) -> Result<(), MasterError> {
+        self.spawn_helper(move |it| it.dir.delete_obsolete(index))
     }
 
-    fn help(
+    fn spawn_helper(
         &mut self,
         work: impl FnOnce(&Shared) -> Result<(), MasterError> + Send + 'static,
     ) -> Result<(), MasterError> {

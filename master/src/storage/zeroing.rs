@@ -1,7 +1,8 @@
-//! The log's files, which are filled with zeros ahead of use.
+//! Pre-zeroes the log's files just ahead of the write position.
 //!
-//! Raft-engine only reserves their blocks, so that each sync must also record which are now
-//! written. A sync of blocks that were written before takes less than half as long.
+//! Raft-engine only calls `fallocate`, which leaves unwritten extents, so every sync must also
+//! update file system metadata. Syncing blocks that were written before takes less than half as
+//! long.
 
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{TcpListener, TcpStream};
+use std::num::NonZeroU16;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -62,25 +63,32 @@ pub struct Group {
 
 impl Group {
     pub fn start(size: u64) -> Self {
+        Self::start_capped(size, None)
+    }
+
+    pub fn start_capped(size: u64, max_cluster_version: Option<NonZeroU16>) -> Self {
         let mut group = Self { masters: vec![], configs: vec![], dir: TempDir::new().unwrap() };
         let peers: Vec<_> = (1..=size).map(|id| Member { id, address: fresh_address() }).collect();
-        peers.iter().for_each(|peer| group.add(peer.address.clone(), peers.clone()));
+        peers
+            .iter()
+            .for_each(|peer| group.add(peer.address.clone(), peers.clone(), max_cluster_version));
         group
     }
 
     /// Starts a master that waits to be added.
     pub fn start_joiner(&mut self) -> Member {
         let address = fresh_address();
-        self.add(address.clone(), Vec::new());
+        self.add(address.clone(), Vec::new(), None);
         Member { id: self.masters.len() as u64, address }
     }
 
-    fn add(&mut self, listen: Address, peers: Vec<Member>) {
+    fn add(&mut self, listen: Address, peers: Vec<Member>, cap: Option<NonZeroU16>) {
         let id = self.masters.len() as u64 + 1;
         let mut config = config(Some(&self.data_dir(id)));
         (config.id, config.listen, config.join) = (id, listen, peers.is_empty());
         (config.peers, config.snapshot_after_bytes, config.retained_log_bytes) = (peers, 20_000, 0);
         config.http = Some("127.0.0.1:0".parse().unwrap());
+        config.settings.max_cluster_version = cap;
         self.configs.push(config);
         self.masters.push(None);
         self.restart(id);

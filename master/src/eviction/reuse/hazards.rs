@@ -1,13 +1,14 @@
-//! The chance that a block returns at each age, given that it has not yet.
+//! The hazard rate of reuse: the chance that a block is reused at each age, given that it has not
+//! been yet.
 //!
-//! It is a logistic regression that is learnt one case at a time. Each weight has a variance, as in
-//! a Kalman filter, so rare traits learn fast and common ones steadily. Weights start at zero: two
-//! profiles differ only as far as the evidence says.
+//! It is an online logistic regression. Each coefficient has a variance, as in a Kalman filter, so
+//! those of rare features learn fast and those of common ones steadily. Coefficients start at zero,
+//! so two profiles differ only as far as the evidence says.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::profile::{KINDS, Profile, TRAITS, VALUES};
+use super::profile::{FEATURES, KINDS, Profile, VALUES};
 
 /// Ages are told apart in bins, two to each doubling.
 pub const BINS: usize = 60;
@@ -22,41 +23,43 @@ pub fn bin_start(bin: usize) -> u64 {
     bin.checked_sub(1).map_or(0, bin_end)
 }
 
-/// What keeping blocks for some time brings and takes.
+/// The hits that keeping blocks for some time yields, and the space that it costs.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Outlook {
+pub struct Forecast {
     pub hits: f32,
     /// Blocks times ticks.
     pub space: f32,
 }
 
-impl Outlook {
+impl Forecast {
     pub fn add(&mut self, other: Self, times: f32) {
         self.hits += other.hits * times;
         self.space += other.space * times;
     }
 }
 
-/// Each value of a trait has one weight for all ages, and one for each span of bins. Spans overlap
-/// by half, so that neighbouring bins share what they learn.
+/// Each value of a feature has one coefficient for all ages, and one for each span of bins. Spans
+/// overlap by half, so that neighbouring bins share what they learn.
 const BINS_PER_HALF_SPAN: usize = 2;
-const WEIGHTS_PER_VALUE: usize = 2 + BINS / BINS_PER_HALF_SPAN;
-const TRAIT_WEIGHTS: usize = TRAITS * VALUES * WEIGHTS_PER_VALUE;
-/// After those of the traits come a weight for each bin and kind, and one for each bin.
-const KIND_WEIGHTS: usize = KINDS * BINS;
-const WEIGHTS: usize = TRAIT_WEIGHTS + KIND_WEIGHTS + BINS;
-const TERMS: usize = 3 * TRAITS + 2;
+const PER_VALUE: usize = 2 + BINS / BINS_PER_HALF_SPAN;
+const FEATURE_COEFFICIENTS: usize = FEATURES * VALUES * PER_VALUE;
+/// After those of the features come a coefficient for each bin and kind, and one for each bin.
+const KIND_COEFFICIENTS: usize = KINDS * BINS;
+const COEFFICIENTS: usize = FEATURE_COEFFICIENTS + KIND_COEFFICIENTS + BINS;
+const TERMS: usize = 3 * FEATURES + 2;
 
-/// The log odds before any evidence. The same chance in bins that grow makes age a bad sign.
-const FIRST_GUESS: f32 = -3.5;
-/// Each case undoes this share of a weight's certainty, so that the model follows a workload.
+/// The prior log odds. Bins widen with age, so an equal chance in each makes older blocks less
+/// valuable, as LRU assumes.
+const PRIOR_LOG_ODDS: f32 = -3.5;
+/// Each sample moves a variance this far back towards its prior, so that the model can follow a
+/// changing workload.
 const FORGETTING: f32 = 1e-6;
 
-/// The finer a distinction, the more evidence it takes.
+/// Finer features get a tighter prior, so they need more evidence.
 const fn prior_variance(index: usize) -> f32 {
-    let of_kind = index < VALUES * WEIGHTS_PER_VALUE;
-    match (index.checked_sub(TRAIT_WEIGHTS), of_kind, index % WEIGHTS_PER_VALUE) {
-        (Some(KIND_WEIGHTS..), ..) => 0.3,
+    let of_kind = index < VALUES * PER_VALUE;
+    match (index.checked_sub(FEATURE_COEFFICIENTS), of_kind, index % PER_VALUE) {
+        (Some(KIND_COEFFICIENTS..), ..) => 0.3,
         (None, true, 0) => 1.0,
         (Some(_), ..) | (None, true, _) => 0.05,
         (None, false, 0) => 0.02,
@@ -67,7 +70,7 @@ const fn prior_variance(index: usize) -> f32 {
 /// The prior of each of [`terms`], which is the same for all profiles and bins.
 const PRIOR_VARIANCES: [f32; TERMS] = {
     assert!(BINS.is_multiple_of(BINS_PER_HALF_SPAN), "the last span would reach into the next row");
-    let (any, mut priors, mut at) = (terms([0; TRAITS], 0), [0.0; TERMS], 0);
+    let (any, mut priors, mut at) = (terms([0; FEATURES], 0), [0.0; TERMS], 0);
     while at < TERMS {
         priors[at] = prior_variance(any[at]);
         at += 1;
@@ -76,77 +79,77 @@ const PRIOR_VARIANCES: [f32; TERMS] = {
 };
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Weight {
+struct Coefficient {
     mean: f32,
     variance: f32,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Hazards {
-    weights: Vec<Weight>,
+    coefficients: Vec<Coefficient>,
 }
 
 impl Default for Hazards {
     fn default() -> Self {
-        let weight = |index| Weight { mean: 0.0, variance: prior_variance(index) };
-        Self { weights: (0..WEIGHTS).map(weight).collect() }
+        let coefficient = |index| Coefficient { mean: 0.0, variance: prior_variance(index) };
+        Self { coefficients: (0..COEFFICIENTS).map(coefficient).collect() }
     }
 }
 
 impl Hazards {
-    /// A block that had not returned before `bin` did so in it (1) or did not (0).
+    /// Trains on a block that was not reused before `bin`. `returned` is 1 if it was reused in it,
+    /// else 0.
     pub fn learn(&mut self, profile: Profile, bin: usize, returned: f32) {
-        let terms = terms(profile.traits(), bin);
+        let terms = terms(profile.features(), bin);
         let chance = self.chance(&terms);
-        let variance: f32 = terms.iter().map(|&index| self.weights[index].variance).sum();
+        let variance: f32 = terms.iter().map(|&index| self.coefficients[index].variance).sum();
         let slope = chance * (1.0 - chance);
         let damping = 1.0 / (1.0 + variance * slope);
         for (index, prior) in terms.into_iter().zip(PRIOR_VARIANCES) {
-            let weight = &mut self.weights[index];
-            let gain = weight.variance * damping;
-            weight.mean += gain * (returned - chance);
-            weight.variance *= 1.0 - gain * slope;
-            weight.variance += (prior - weight.variance) * FORGETTING;
+            let coefficient = &mut self.coefficients[index];
+            let gain = coefficient.variance * damping;
+            coefficient.mean += gain * (returned - chance);
+            coefficient.variance *= 1.0 - gain * slope;
+            coefficient.variance += (prior - coefficient.variance) * FORGETTING;
         }
     }
 
-    /// What one block is expected to bring and take in each bin up to `horizon_ticks`.
-    pub fn forecast(&self, profile: Profile, horizon_ticks: u64) -> SmallVec<[Outlook; BINS]> {
-        let traits = profile.traits();
+    /// The expected hits and space of one block, in each bin up to `horizon_ticks`.
+    pub fn forecast(&self, profile: Profile, horizon_ticks: u64) -> SmallVec<[Forecast; BINS]> {
+        let features = profile.features();
         let mut waiting = 1.0_f32;
-        let outlook = |bin| {
-            let hits = waiting * self.chance(&terms(traits, bin));
+        let expected = |bin| {
+            let hits = waiting * self.chance(&terms(features, bin));
             let space = (waiting - hits / 2.0) * (bin_end(bin) - bin_start(bin)) as f32;
             // Never zero, so that every bin can still be judged on its own odds.
             waiting = (waiting - hits).max(1e-12);
-            Outlook { hits, space }
+            Forecast { hits, space }
         };
-        (0..BINS).take_while(|&bin| bin_start(bin) <= horizon_ticks).map(outlook).collect()
+        (0..BINS).take_while(|&bin| bin_start(bin) <= horizon_ticks).map(expected).collect()
     }
 
-    /// Whether a model that was read back has all its weights.
+    /// Whether a model that was read back has all its coefficients.
     pub fn is_whole(&self) -> bool {
-        self.weights.len() == WEIGHTS
+        self.coefficients.len() == COEFFICIENTS
     }
 
     fn chance(&self, terms: &[usize; TERMS]) -> f32 {
-        let sum: f32 = terms.iter().map(|&index| self.weights[index].mean).sum();
-        1.0 / (1.0 + (-FIRST_GUESS - sum).exp())
+        let sum: f32 = terms.iter().map(|&index| self.coefficients[index].mean).sum();
+        1.0 / (1.0 + (-PRIOR_LOG_ODDS - sum).exp())
     }
 }
 
-/// The weights that add up to the log odds.
-const fn terms(traits: [u8; TRAITS], bin: usize) -> [usize; TERMS] {
+/// The coefficients that add up to the log odds.
+const fn terms(features: [u8; FEATURES], bin: usize) -> [usize; TERMS] {
     let mut terms = [0; TERMS];
     let span = 1 + bin / BINS_PER_HALF_SPAN;
     let mut number = 0;
-    while number < TRAITS {
-        let (at, row) =
-            (3 * number, (number * VALUES + traits[number] as usize) * WEIGHTS_PER_VALUE);
+    while number < FEATURES {
+        let (at, row) = (3 * number, (number * VALUES + features[number] as usize) * PER_VALUE);
         (terms[at], terms[at + 1], terms[at + 2]) = (row, row + span, row + span + 1);
         number += 1;
     }
-    terms[TERMS - 2] = TRAIT_WEIGHTS + traits[0] as usize * BINS + bin;
-    terms[TERMS - 1] = TRAIT_WEIGHTS + KIND_WEIGHTS + bin;
+    terms[TERMS - 2] = FEATURE_COEFFICIENTS + features[0] as usize * BINS + bin;
+    terms[TERMS - 1] = FEATURE_COEFFICIENTS + KIND_COEFFICIENTS + bin;
     terms
 }

@@ -1,21 +1,20 @@
-//! What a master can tell about one use of a block. Nothing here says which signs are good: that
-//! is learnt.
+//! The features of one use of a block. Which of them predict reuse is learnt, not assumed.
 
-use crate::eviction::{Memo, Touch};
+use crate::eviction::{PolicyState, Touch};
 
-/// The traits of a profile.
-pub const TRAITS: usize = 7;
-/// The values that a trait can take.
+/// The number of features.
+pub const FEATURES: usize = 7;
+/// How many values a feature can take.
 pub const VALUES: usize = 128;
-/// The values that the first and coarsest trait can take.
+/// How many values the first and coarsest feature can take.
 pub const KINDS: usize = 4;
 
 /// Uses are counted up to this.
 pub const MAX_USES: u8 = 31;
 /// [`MAX_USES`] on the coarser scale of a profile.
 const OFTEN: u8 = 7;
-/// A memo's class has this many bits for the distance to the prompt's end at the last use, and
-/// above them as many for the use before.
+/// [`PolicyState::class`] has this many bits for the distance to the prompt's end at the last use,
+/// and above them as many for the use before.
 pub const CLASS_BITS: u32 = 2;
 const FAR_FROM_END: u8 = (1 << CLASS_BITS) - 1;
 
@@ -28,7 +27,7 @@ pub struct Profile {
     gap: u8,
     /// It ends the prompt, so it may be a partial block.
     last: bool,
-    /// The blocks around it that have the same past.
+    /// How many adjacent blocks have the same use history.
     alike: u8,
     /// How many blocks the request adds to what was known.
     added: u8,
@@ -40,21 +39,21 @@ pub struct Profile {
     anchor_to_end: u8,
 }
 
-/// Calls `visit` for each block of a request, with its profile and the number of blocks that are
-/// likely to share its fate, and then counts the use in its memo.
+/// Calls `visit` for each block of a request, with its profile and the number of blocks that will
+/// probably be reused together with it. Then counts the use in the block's state.
 pub fn describe(
     now: u64,
-    parent: Option<Memo>,
+    parent: Option<PolicyState>,
     run: &mut [Touch],
     missed: usize,
     mut visit: impl FnMut(&mut Touch, Profile, usize),
 ) {
-    let added = missed + run.iter().filter(|touch| touch.memo.uses == 0).count();
-    let anchor = run.iter().map(|touch| touch.memo).rfind(|memo| memo.uses > 0);
+    let added = missed + run.iter().filter(|touch| touch.history.uses == 0).count();
+    let anchor = run.iter().map(|touch| touch.history).rfind(|history| history.uses > 0);
     // The lookup before this put has already counted a use of the parent.
     let anchor = anchor.or(parent.map(before_last_use)).unwrap_or_default();
     let mut to_end = run.len() + missed;
-    let past = |touch: &Touch| (touch.memo.uses, touch.memo.used_at);
+    let past = |touch: &Touch| (touch.history.uses, touch.history.used_at);
     for stretch in run.chunk_by_mut(|one, next| past(one) == past(next)) {
         let (alike, (uses, used_at)) = (stretch.len(), past(&stretch[0]));
         let gap = if uses == 0 { 0 } else { (now as u32).wrapping_sub(used_at) };
@@ -73,17 +72,18 @@ pub fn describe(
                 0 => visit(touch, Profile { last: true, ..profile }, 1),
                 _ => visit(touch, profile, alike),
             }
-            touch.memo.class = touch.memo.class << CLASS_BITS | doublings(to_end, FAR_FROM_END);
-            touch.memo.uses = uses.saturating_add(1).min(MAX_USES);
-            touch.memo.used_at = now as u32;
+            touch.history.class =
+                touch.history.class << CLASS_BITS | doublings(to_end, FAR_FROM_END);
+            touch.history.uses = uses.saturating_add(1).min(MAX_USES);
+            touch.history.used_at = now as u32;
         }
     }
 }
 
 impl Profile {
-    /// The values that the model weighs. Most are crossed with the first, since a sign may mean
-    /// one thing for a new block and another for a popular one.
-    pub fn traits(self) -> [u8; TRAITS] {
+    /// The model's inputs. Most are crossed with the first, since a feature may mean one thing for
+    /// a new block and another for a popular one.
+    pub fn features(self) -> [u8; FEATURES] {
         let kind = match (self.last, self.uses) {
             (true, _) => 3,
             (_, 0) => 0,
@@ -103,13 +103,13 @@ impl Profile {
     }
 
     pub fn hash(self) -> usize {
-        xxhash_rust::xxh3::xxh3_64(&self.traits()) as usize
+        xxhash_rust::xxh3::xxh3_64(&self.features()) as usize
     }
 }
 
-fn before_last_use(memo: Memo) -> Memo {
-    let uses = if memo.uses == MAX_USES { MAX_USES } else { memo.uses.saturating_sub(1) };
-    Memo { uses, class: memo.class >> CLASS_BITS, ..memo }
+fn before_last_use(history: PolicyState) -> PolicyState {
+    let uses = if history.uses == MAX_USES { MAX_USES } else { history.uses.saturating_sub(1) };
+    PolicyState { uses, class: history.class >> CLASS_BITS, ..history }
 }
 
 /// 0 for 0, 1 for 1, 2 for 2 and 3, and so on up to `most`.

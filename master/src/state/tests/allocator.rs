@@ -1,6 +1,7 @@
 use fastrand::Rng;
 
 use super::cluster::*;
+use crate::catalog::types::{Extent, Extents};
 use crate::catalog::{FreeSpace, GRANULE_BYTES};
 
 #[test]

@@ -6,7 +6,8 @@ use std::time::Duration;
 pub use kvmesh_protocol::wire::{ClusterId, Epoch, Incarnation, RegionId};
 pub use kvmesh_protocol::*;
 
-use crate::state::{Answer, EvictionPolicy, Loader, Now, Settings, State};
+use crate::settings::{EvictionPolicy, Settings};
+use crate::state::{Answer, Loader, Now, State};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -45,7 +46,7 @@ pub fn reload(state: &mut State) -> State {
     loader.finish().unwrap()
 }
 
-pub struct Node {
+pub struct ModelStore {
     pub join: Join,
     pub silent: bool,
     /// It polls, and finishes nothing.
@@ -62,7 +63,7 @@ pub struct Cluster {
     pub follower: State,
     pub log: Vec<Vec<u8>>,
     pub now: Now,
-    pub nodes: BTreeMap<StoreId, Node>,
+    pub stores: BTreeMap<StoreId, ModelStore>,
     pub epoch: Epoch,
     term: u64,
     serial: u64,
@@ -79,7 +80,7 @@ impl Cluster {
             follower: State::new(settings),
             log: Vec::new(),
             now: Now { monotonic: SECOND, unix: 1_000_000 * SECOND },
-            nodes: BTreeMap::new(),
+            stores: BTreeMap::new(),
             epoch: Epoch { cluster: CLUSTER, shard: 0, term: 0, serial: 0 },
             term: 1,
             serial: 0,
@@ -113,8 +114,8 @@ impl Cluster {
     pub fn join(&mut self, join: Join) -> StoreId {
         let Response::Joined(joined) = self.ask(Request::Join(join.clone())) else { panic!() };
         let (silent, stalled, fault, working, discarded, open_poll) = Default::default();
-        let node = Node { join, silent, stalled, fault, working, discarded, open_poll };
-        self.nodes.insert(joined.store, node);
+        let model = ModelStore { join, silent, stalled, fault, working, discarded, open_poll };
+        self.stores.insert(joined.store, model);
         joined.store
     }
 
@@ -129,8 +130,8 @@ impl Cluster {
         self.join(join)
     }
 
-    pub fn node(&mut self, store: StoreId) -> &mut Node {
-        self.nodes.get_mut(&store).unwrap()
+    pub fn model(&mut self, store: StoreId) -> &mut ModelStore {
+        self.stores.get_mut(&store).unwrap()
     }
 
     pub fn next_serial(&mut self) -> u64 {
@@ -157,25 +158,26 @@ impl Cluster {
             self.follower.apply(&entry).unwrap();
             self.log.push(entry);
         }
+        self.leader.run_deferred(self.now);
         if let Some(uses) = self.leader.take_recency() {
             self.follower.absorb_recency(&uses);
         }
         let answers = self.leader.take_answers();
         for answer in &answers {
-            let mut nodes = self.nodes.values_mut();
-            let Some(node) = nodes.find(|it| it.open_poll == Some(answer.request_id)) else {
+            let mut stores = self.stores.values_mut();
+            let Some(model) = stores.find(|it| it.open_poll == Some(answer.request_id)) else {
                 continue;
             };
-            node.open_poll = None;
+            model.open_poll = None;
             let Response::Orders(orders) = &answer.response else {
-                node.silent = true;
+                model.silent = true;
                 continue;
             };
-            assert!(orders.is_empty() || answer.gate.committed);
+            assert!(orders.is_empty() || answer.wait_for.committed);
             for order in orders {
                 match order {
-                    Order::Discard(_, replicas) => node.discarded.extend(replicas),
-                    _ => node.working.push(order.clone()),
+                    Order::Discard(_, replicas) => model.discarded.extend(replicas),
+                    _ => model.working.push(order.clone()),
                 }
             }
         }
@@ -184,10 +186,11 @@ impl Cluster {
 
     /// Lets each store finish its orders and poll once.
     pub fn run_stores(&mut self) {
-        for store in self.nodes.keys().copied().collect::<Vec<_>>() {
+        for store in self.stores.keys().copied().collect::<Vec<_>>() {
             let request_id = self.next_serial();
-            let node = self.node(store);
-            if node.silent || node.open_poll.is_some() && (node.stalled || node.working.is_empty())
+            let model = self.model(store);
+            if model.silent
+                || model.open_poll.is_some() && (model.stalled || model.working.is_empty())
             {
                 continue;
             }
@@ -201,19 +204,19 @@ impl Cluster {
                         }
                         CopyPath::Pull { .. } => Copied::InMemory,
                     };
-                    Report::Copied(*replica, node.fault.unwrap_or(landed))
+                    Report::Copied(*replica, model.fault.unwrap_or(landed))
                 }
                 Order::Fence(epoch) => Report::Fenced(*epoch),
                 Order::Discard(..) => unreachable!("discards are done at once"),
             };
-            let mut reports: Vec<Report> = node.working.iter().map(report).collect();
+            let mut reports: Vec<Report> = model.working.iter().map(report).collect();
             let mut working = Vec::new();
-            if node.stalled {
+            if model.stalled {
                 working.extend(reports.drain(..).map(|report| report.order()));
             } else {
-                node.working.clear();
+                model.working.clear();
             }
-            node.open_poll = Some(request_id);
+            model.open_poll = Some(request_id);
             let poll = Poll { member: Joined { cluster: CLUSTER, store }, working, reports };
             self.leader.handle(request_id, &Request::Poll(poll), self.now);
             self.deliver();
@@ -237,7 +240,7 @@ impl Cluster {
         std::mem::swap(&mut self.leader, &mut self.follower);
         self.term += 1;
         self.leader.take_over(self.term, ClusterId::from_bits(99), self.term, self.now);
-        self.nodes.values_mut().for_each(|node| node.open_poll = None);
+        self.stores.values_mut().for_each(|model| model.open_poll = None);
     }
 
     /// Asserts that the leader, the follower and a reloaded snapshot are sound and equal.
@@ -262,7 +265,7 @@ impl Cluster {
     }
 
     /// The first write of a new writer, which nobody keeps alive.
-    pub fn stranger(&mut self) -> WriteId {
+    pub fn new_writer(&mut self) -> WriteId {
         WriteId { epoch: self.open_epoch(), sequence: 0, settled_below: 0 }
     }
 

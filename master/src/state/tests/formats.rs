@@ -1,15 +1,22 @@
 //! Stored logs and snapshots: those of the first release, and damaged ones.
 
-use std::collections::HashSet;
+use std::num::NonZeroU16;
 
 use fastrand::Rng;
-use kvmesh_protocol::wire::codec;
+use kvmesh_protocol::wire::codec::{self, Format};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cluster::*;
-use super::random::Monkey;
-use crate::catalog::record::{ENTRY, Record};
-use crate::state::{Loader, Settings, State, StateError};
+use super::random::RandomRun;
+use super::record_samples;
+use crate::catalog::ClusterVersion;
+use crate::catalog::record::Record;
+use crate::hash::FixedSet;
+use crate::settings::Settings;
+use crate::state::{CatalogError, Loader, State};
+
+/// How the first release reads and writes a log entry.
+const ENTRY: Format = Format { name: "a log entry", version: 1 };
 
 /// The digest of the state in [`first_release`].
 const DIGEST: u64 = 0x86ef_b74a_0be7_d19f;
@@ -20,13 +27,13 @@ fn first_release() -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
     codec::decode(include_bytes!("../../../tests/fixtures/catalog-v1.bin")).unwrap()
 }
 
-fn replay(entries: &[Vec<u8>]) -> Result<State, StateError> {
+fn replay(entries: &[Vec<u8>]) -> Result<State, CatalogError> {
     let mut state = State::new(Settings::default());
     entries.iter().try_for_each(|entry| state.apply(entry))?;
     Ok(state)
 }
 
-fn load(chunks: &[Vec<u8>]) -> Result<State, StateError> {
+fn load(chunks: &[Vec<u8>]) -> Result<State, CatalogError> {
     let mut loader = Loader::new(Settings::default());
     chunks.iter().try_for_each(|chunk| loader.feed(chunk))?;
     loader.finish()
@@ -41,7 +48,7 @@ fn damage(bytes: &mut [u8], rng: &mut Rng) {
 fn the_first_releases_log_and_snapshot_still_mean_the_same() {
     let (entries, chunks) = first_release();
     let records = entries.iter().flat_map(|entry| ENTRY.decode::<Vec<Record>>(entry).unwrap());
-    let kinds: HashSet<_> = records.map(|record| std::mem::discriminant(&record)).collect();
+    let kinds: FixedSet<_> = records.map(|record| std::mem::discriminant(&record)).collect();
     assert_eq!(kinds.len(), 24, "every kind of record in the first release");
     for state in [replay(&entries).unwrap(), load(&chunks).unwrap()] {
         state.check_invariants().unwrap();
@@ -51,10 +58,10 @@ fn the_first_releases_log_and_snapshot_still_mean_the_same() {
 
 #[test]
 fn a_snapshot_is_of_its_moment_however_late_it_is_read() {
-    let mut monkey = Monkey::new(1);
-    (0..200).for_each(|_| monkey.step());
-    let (snapshot, digest) = (monkey.cluster.leader.snapshot(), monkey.cluster.leader.digest());
-    (0..200).for_each(|_| monkey.step());
+    let mut run = RandomRun::new(1);
+    (0..200).for_each(|_| run.step());
+    let (snapshot, digest) = (run.cluster.leader.snapshot(), run.cluster.leader.digest());
+    (0..200).for_each(|_| run.step());
     let chunks = std::thread::spawn(|| snapshot.collect::<Vec<_>>()).join().unwrap();
     assert_eq!(load(&chunks).unwrap().digest(), digest);
 }
@@ -98,9 +105,76 @@ fn damage_that_no_checksum_catches_never_panics() {
 }
 
 #[test]
-fn a_later_format_or_cluster_version_is_named() {
-    let error = replay(&[vec![2, 0, 0]]).err().unwrap().to_string();
-    assert!(error.contains("format version 2"), "{error}");
-    let founded = ENTRY.encode(&vec![Record::Founded { cluster: CLUSTER, version: 2 }]);
-    assert!(matches!(replay(&[founded]), Err(StateError::ClusterVersion(2))));
+fn every_record_of_version_1_has_the_first_releases_bytes() {
+    let stored = include_bytes!("../../../tests/fixtures/records-v1.bin");
+    let samples = record_samples::version_1();
+    assert_eq!(ENTRY.encode(&samples), stored);
+    assert_eq!(
+        format!("{:?}", ENTRY.decode::<Vec<Record>>(stored).unwrap()),
+        format!("{samples:?}")
+    );
+    let kinds: FixedSet<_> = samples.iter().map(std::mem::discriminant).collect();
+    assert_eq!(kinds.len(), 24);
+    assert!(samples.iter().all(|record| record.min_version() == ClusterVersion::FIRST));
+}
+
+/// The log starts at version 1 and is raised halfway. This file never changes either.
+#[test]
+fn a_log_and_snapshot_of_version_2_still_mean_the_same() {
+    let (entries, chunks, digest): (Vec<Vec<u8>>, Vec<Vec<u8>>, u64) =
+        codec::decode(include_bytes!("../../../tests/fixtures/catalog-v2.bin")).unwrap();
+    for state in [replay(&entries).unwrap(), load(&chunks).unwrap()] {
+        state.check_invariants().unwrap();
+        assert_eq!((state.version(), state.digest()), (ClusterVersion(2), digest));
+    }
+}
+
+#[test]
+fn entries_and_snapshots_have_the_first_format_until_the_version_is_raised() {
+    let mut run = RandomRun::new(1);
+    for version in [ClusterVersion::FIRST, ClusterVersion(2)] {
+        if version > run.cluster.leader.version() {
+            run.cluster.leader.raise_version(version, run.cluster.now);
+        }
+        (0..100).for_each(|_| run.step());
+        run.cluster.check();
+        let entries = std::mem::take(&mut run.cluster.log);
+        assert!(entries.len() > 10);
+        for bytes in entries.into_iter().chain(run.cluster.leader.snapshot()) {
+            assert!(bytes.starts_with(&version.0.to_le_bytes()));
+        }
+        assert_eq!(reload(&mut run.cluster.leader).version(), version);
+    }
+}
+
+#[test]
+fn a_master_refuses_a_version_above_its_own_by_name() {
+    let error = replay(&[vec![3, 0, 0]]).err().unwrap().to_string();
+    assert!(error.contains("format version 3 and this release reads version 2"), "{error}");
+
+    let mut cluster = Cluster::new();
+    cluster.leader.raise_version(ClusterVersion(2), cluster.now);
+    cluster.deliver();
+    let capped = Settings { max_cluster_version: Some(NonZeroU16::MIN), ..Settings::default() };
+    let mut state = State::new(capped.clone());
+    let from_log = cluster.log.iter().try_for_each(|entry| state.apply(entry));
+    let from_snapshot = Loader::new(capped).feed(&cluster.leader.snapshot().next().unwrap());
+    for refused in [from_log, from_snapshot] {
+        assert!(matches!(refused, Err(CatalogError::ClusterVersion { found: 2, supported: 1 })));
+    }
+}
+
+#[test]
+fn a_record_above_the_cluster_version_or_a_lower_version_is_refused() {
+    let raise = |format, to| {
+        Format { version: format, ..ENTRY }.encode(&vec![Record::VersionRaised(ClusterVersion(to))])
+    };
+    for (log, cause) in [
+        (vec![raise(1, 1)], "newer than the cluster version"),
+        (vec![raise(1, 2)], "format is not the cluster version"),
+        (vec![raise(2, 2), raise(2, 1)], "lowered"),
+    ] {
+        let error = replay(&log).err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }

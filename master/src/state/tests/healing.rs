@@ -1,5 +1,5 @@
 use super::cluster::*;
-use crate::state::Settings;
+use crate::settings::Settings;
 
 fn twice() -> PutTerms {
     PutTerms { replicas: 2, ..terms() }
@@ -16,7 +16,7 @@ fn a_silent_store_is_first_suspect_and_then_lost() {
     let store = cluster.add_store("a", MIB);
     cluster.put(&["k".into()], BLOCK);
     let located = cluster.get("k");
-    cluster.node(store).silent = true;
+    cluster.model(store).silent = true;
     cluster.advance(9 * SECOND);
     assert_eq!(cluster.store(store).state, StoreState::Suspect);
     let refusal = Grant::Refused(Shortage::Stores { wanted: 1, available: 0 });
@@ -30,12 +30,12 @@ fn a_silent_store_is_first_suspect_and_then_lost() {
     assert_eq!(cluster.stat("k"), Err(Absence::Lost));
     let answer = cluster.answer(poll(store));
     assert_eq!(answer.response, Response::Refused(Refusal::UnknownStore));
-    assert!(answer.gate.committed && answer.gate.read_index);
+    assert!(answer.wait_for.committed && answer.wait_for.read_index);
     cluster.check();
 }
 
 #[test]
-fn a_master_that_stood_still_gives_nobody_up() {
+fn a_stalled_master_times_nobody_out() {
     let mut cluster = Cluster::of(&[MIB]);
     cluster.now.monotonic += 600 * SECOND;
     cluster.leader.tick(cluster.now);
@@ -88,7 +88,7 @@ fn a_removed_store_may_not_rejoin() {
     for _ in 0..2 {
         assert_eq!(cluster.ask(Request::ChangeStore(StoreChange::Remove(store))), Response::Done);
     }
-    let mut again = cluster.node(store).join.clone();
+    let mut again = cluster.model(store).join.clone();
     again.segments[0].region = RegionId(2);
     for request in [poll(store), Request::Join(again)] {
         assert_eq!(cluster.ask(request), Response::Refused(Refusal::StoreRemoved));
@@ -96,7 +96,7 @@ fn a_removed_store_may_not_rejoin() {
 }
 
 #[test]
-fn losing_a_store_is_one_record_and_a_sweep_in_small_steps() {
+fn losing_a_store_is_one_record_and_gc_in_small_steps() {
     let mut cluster = Cluster::new();
     let store = cluster.add_store("a", 64 * MIB);
     for batch in keys("k", 0..20_000).chunks(4000) {
@@ -137,7 +137,7 @@ fn a_copy_counts_only_if_it_worked_and_its_source_still_exists() {
     let mut cluster = Cluster::of(&[MIB, MIB]);
     cluster.put_on(&twice(), &keys("k", 0..2), BLOCK);
     let puller = cluster.add_store("c", MIB);
-    cluster.node(puller).stalled = true;
+    cluster.model(puller).stalled = true;
     cluster.ask(Request::ChangeStore(StoreChange::Remove(StoreId(1))));
     cluster.advance(SECOND);
     cluster.put_on(
@@ -147,16 +147,16 @@ fn a_copy_counts_only_if_it_worked_and_its_source_still_exists() {
     );
     cluster.edit(&["k1".into()], Edit::Pin(Pin::Soft));
     assert_eq!(cluster.store(puller).reserved_bytes, 2 * BLOCK, "the store may still write there");
-    cluster.node(puller).stalled = false;
+    cluster.model(puller).stalled = false;
     cluster.run_stores();
     assert_eq!(["k0", "k1"].map(|key| cluster.stat(key).unwrap().replicas.len()), [1, 2]);
 
     let failing = cluster.add_store("d", MIB);
-    cluster.node(failing).fault = Some(Copied::Failed);
+    cluster.model(failing).fault = Some(Copied::Failed);
     cluster.ask(Request::ChangeStore(StoreChange::Remove(puller)));
     cluster.advance(SECOND);
     assert_eq!(cluster.status().under_replicated, 1);
-    cluster.node(failing).fault = None;
+    cluster.model(failing).fault = None;
     cluster.advance(SECOND);
     assert_eq!(cluster.status().under_replicated, 0);
     cluster.check();

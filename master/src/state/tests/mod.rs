@@ -9,4 +9,5 @@ mod placement;
 mod puts;
 mod random;
 mod reads;
+mod record_samples;
 mod tiers;

@@ -20,10 +20,10 @@ fn a_clear_takes_effect_at_once_and_spares_other_namespaces() {
         cluster.try_put(&terms(), objects(batch, BLOCK));
     }
     cluster.edit(&["k9999".into()], Edit::Pin(Pin::Hard));
-    let (located, late) = (cluster.get("k9999"), cluster.stranger());
+    let (located, late) = (cluster.get("k9999"), cluster.new_writer());
     cluster.reserve(late, &terms(), objects(&["late".into()], BLOCK));
 
-    let id = cluster.stranger();
+    let id = cluster.new_writer();
     let clear = Request::ChangeNamespace(NAMESPACE.into(), NamespaceChange::Clear(id));
     assert_eq!(cluster.ask(clear.clone()), Response::Count(10_000));
     assert!(cluster.status().stores[0].replicas > 5000, "the rest is left to the sweep");
@@ -73,5 +73,5 @@ fn an_unused_namespace_is_forgotten() {
     cluster.put(&["k".into()], 1);
     cluster.edit(&["k".into()], Edit::Remove);
     cluster.advance(SECOND);
-    assert_eq!(cluster.follower.catalog.namespaces.iter().count(), 0);
+    assert_eq!(cluster.follower.catalog.namespaces().iter().count(), 0);
 }

@@ -61,7 +61,7 @@ fn one_writer_turns_over_the_whole_pool() {
 }
 
 #[test]
-fn writers_on_every_host_stay_at_home_in_a_full_pool() {
+fn writers_on_every_host_write_locally_in_a_full_pool() {
     let mut cluster = Cluster::of(&[1024 * BLOCK; 3]);
     let mut at_home = 0;
     for turn in 0..1200 {
@@ -82,7 +82,7 @@ fn an_empty_store_in_a_full_pool_gets_more_than_its_share_but_not_all() {
 }
 
 #[test]
-fn a_store_that_callers_cannot_reach_is_shunned_for_a_while() {
+fn a_store_that_clients_cannot_reach_is_avoided_for_a_while() {
     let mut cluster = Cluster::new();
     let [sick, sound] = ["sick", "sound"].map(|host| cluster.add_store(host, 16 * MIB));
     assert_eq!(share_on(&mut cluster, &PutTerms { avoid: vec![sick], ..terms() }, "sick", 50), 0);

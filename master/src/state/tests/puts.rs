@@ -1,5 +1,5 @@
 use super::cluster::*;
-use crate::state::Gate;
+use crate::state::WaitFor;
 
 fn occupied(grant: Grant) -> Occupied {
     match grant {
@@ -11,7 +11,7 @@ fn occupied(grant: Grant) -> Occupied {
 #[test]
 fn an_object_is_visible_only_after_its_commit() {
     let mut cluster = Cluster::of(&[MIB]);
-    let id = cluster.stranger();
+    let id = cluster.new_writer();
     let grants = cluster.reserve(id, &terms(), objects(&["a".into(), "a".into()], 100)).grants;
     let [Grant::Write(placements), Grant::BeingWritten] = &grants[..] else { panic!("{grants:?}") };
     assert_eq!(cluster.stat("a"), Err(Absence::BeingWritten));
@@ -31,7 +31,7 @@ fn retries_get_the_same_answers_across_failovers() {
     let id = cluster.write_id();
     let reserve = Reserve { id, terms: terms(), objects: objects(&keys("k", 0..2), BLOCK) };
     let commit = Commit { id, landings: vec![Landing::Landed, Landing::Unknown] };
-    let id = cluster.stranger();
+    let id = cluster.new_writer();
     let edit = EditKeys {
         id,
         namespace: NAMESPACE.into(),
@@ -40,12 +40,12 @@ fn retries_get_the_same_answers_across_failovers() {
     };
     for request in [Request::Reserve(reserve), Request::Commit(commit), Request::Edit(edit)] {
         let first = cluster.answer(request.clone());
-        assert_eq!(first.gate, Gate { committed: true, read_index: false });
+        assert_eq!(first.wait_for, WaitFor { committed: true, read_index: false });
         cluster.fail_over();
         let digest = cluster.leader.digest();
         let again = cluster.answer(request);
         assert_eq!(again.response, first.response);
-        assert_eq!(again.gate, Gate { committed: true, read_index: true });
+        assert_eq!(again.wait_for, WaitFor { committed: true, read_index: true });
         assert_eq!(cluster.leader.digest(), digest);
     }
 }
@@ -66,8 +66,8 @@ fn settling_frees_a_reservation_and_refuses_its_late_duplicate() {
 fn a_silent_writers_key_is_free_at_once_and_its_space_only_after_the_fence() {
     let mut cluster = Cluster::new();
     let store = cluster.add_store("a", MIB);
-    cluster.node(store).stalled = true;
-    let id = cluster.stranger();
+    cluster.model(store).stalled = true;
+    let id = cluster.new_writer();
     cluster.reserve(id, &terms(), objects(&["k".into()], MIB / 2));
     cluster.advance(6 * SECOND);
     assert_eq!(cluster.commit(id, &[Landing::Landed]), Response::Refused(Refusal::EpochEnded));
@@ -75,12 +75,12 @@ fn a_silent_writers_key_is_free_at_once_and_its_space_only_after_the_fence() {
 
     cluster.fail_over();
     cluster.advance(60 * SECOND);
-    assert_eq!(cluster.node(store).working, [Order::Fence(id.epoch)]);
+    assert_eq!(cluster.model(store).working, [Order::Fence(id.epoch)]);
     assert_eq!(occupied(cluster.try_one(&terms(), "all", MIB)).quarantined_bytes, MIB / 2);
     assert_eq!(cluster.present(&["k".into()]), 1, "a refused put evicts nothing");
     cluster.check();
 
-    cluster.node(store).stalled = false;
+    cluster.model(store).stalled = false;
     cluster.run_stores();
     cluster.put(&["all".into()], MIB);
 }
@@ -89,7 +89,7 @@ fn a_silent_writers_key_is_free_at_once_and_its_space_only_after_the_fence() {
 fn an_unknown_landing_ends_the_epoch_and_quarantines_all_its_reservations() {
     let mut cluster = Cluster::new();
     let store = cluster.add_store("a", MIB);
-    let first = cluster.stranger();
+    let first = cluster.new_writer();
     let second = WriteId { sequence: 1, ..first };
     cluster.reserve(first, &terms(), objects(&keys("a", 0..3), BLOCK));
     cluster.reserve(second, &terms(), objects(&keys("b", 0..1), BLOCK));
@@ -154,7 +154,7 @@ fn sizes_from_nothing_to_a_whole_segment_work() {
 #[test]
 fn one_writer_cannot_reserve_the_whole_pool() {
     let mut cluster = Cluster::of(&[16 * BLOCK]);
-    let id = cluster.stranger();
+    let id = cluster.new_writer();
     let mut grants = cluster.reserve(id, &terms(), objects(&keys("k", 0..16), BLOCK)).grants;
     assert_eq!(occupied(grants.remove(15)).reserved_bytes, 9 * BLOCK);
     cluster.put(&["other".into()], 7 * BLOCK);

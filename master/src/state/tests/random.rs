@@ -3,24 +3,28 @@
 use fastrand::Rng;
 
 use super::cluster::*;
-use crate::state::{EvictionPolicy, Settings};
+use crate::settings::{EvictionPolicy, Settings};
 
 /// Takes random steps, and keeps what it needs to go on with.
-pub struct Monkey {
+pub struct RandomRun {
     pub cluster: Cluster,
     rng: Rng,
     open: Vec<(WriteId, usize)>,
 }
 
-impl Monkey {
+impl RandomRun {
     pub fn new(seed: u64) -> Self {
+        Self::with(seed, Settings::default())
+    }
+
+    fn with(seed: u64, settings: Settings) -> Self {
         let mut rng = Rng::with_seed(seed);
         let eviction = if rng.bool() { EvictionPolicy::Lru } else { EvictionPolicy::Default };
         let (lost_after, writer_timeout) = (2 * SECOND, SECOND);
-        let settings = Settings { eviction, lost_after, writer_timeout, ..Settings::default() };
-        let mut monkey = Self { cluster: Cluster::with(settings), rng, open: Vec::new() };
-        (0..3).for_each(|_| monkey.add_store());
-        monkey
+        let settings = Settings { eviction, lost_after, writer_timeout, ..settings };
+        let mut run = Self { cluster: Cluster::with(settings), rng, open: Vec::new() };
+        (0..3).for_each(|_| run.add_store());
+        run
     }
 
     pub fn step(&mut self) {
@@ -45,7 +49,7 @@ impl Monkey {
                 let clear = NamespaceChange::Clear(self.cluster.write_id());
                 Request::ChangeNamespace(namespace, self.pick([quota, clear]))
             }
-            65..71 => return self.upset_store(),
+            65..71 => return self.disturb_store(),
             71 => return self.cluster.fail_over(),
             72 => return self.cluster.follower = reload(&mut self.cluster.leader),
             73..75 => Request::Release(vec![hold_for(self.rng.u64(..8), SECOND).id]),
@@ -95,7 +99,7 @@ impl Monkey {
         if self.rng.u8(..4) > 0 {
             self.cluster.try_put(&terms, objects);
         } else {
-            let id = self.cluster.stranger();
+            let id = self.cluster.new_writer();
             self.open.push((id, objects.len()));
             self.cluster.reserve(id, &terms, objects);
         }
@@ -125,7 +129,7 @@ impl Monkey {
         self.cluster.join(join);
     }
 
-    fn upset_store(&mut self) {
+    fn disturb_store(&mut self) {
         let stores = self.cluster.status().stores;
         if stores.iter().filter(|store| store.state == StoreState::Up).count() < 3 {
             return self.add_store();
@@ -138,9 +142,9 @@ impl Monkey {
             2 | 3 => Request::ChangeStore(StoreChange::Drain(store)),
             4 => Request::Unreachable(CLUSTER, store),
             5 => return self.cluster.leader.store_disconnected(store, self.cluster.now),
-            6 | 7 => return self.cluster.node(store).silent ^= true,
-            8 | 9 => return self.cluster.node(store).stalled ^= true,
-            _ => return self.cluster.node(store).fault = fault,
+            6 | 7 => return self.cluster.model(store).silent ^= true,
+            8 | 9 => return self.cluster.model(store).stalled ^= true,
+            _ => return self.cluster.model(store).fault = fault,
         };
         self.cluster.ask(request);
     }
@@ -151,19 +155,19 @@ fn leader_follower_and_snapshot_agree_and_all_space_returns() {
     let mut moves = [0; 4];
     for seed in 0..40 {
         println!("seed {seed}");
-        let mut monkey = Monkey::new(seed);
+        let mut run = RandomRun::new(seed);
         for _ in 0..60 {
-            (0..10).for_each(|_| monkey.step());
-            monkey.cluster.check();
+            (0..10).for_each(|_| run.step());
+            run.cluster.check();
         }
-        let mut cluster = monkey.cluster;
+        let mut cluster = run.cluster;
         let counters = cluster.status().counters;
         for (total, name) in
             moves.iter_mut().zip(["evictions", "repairs", "demotions", "promotions"])
         {
             *total += counters[name];
         }
-        cluster.nodes.values_mut().for_each(|node| node.stalled = false);
+        cluster.stores.values_mut().for_each(|model| model.stalled = false);
         cluster.advance(3 * SECOND);
         for namespace in ["a", "b"] {
             let clear = NamespaceChange::Clear(cluster.write_id());
@@ -178,11 +182,24 @@ fn leader_follower_and_snapshot_agree_and_all_space_returns() {
 }
 
 #[test]
+fn deferring_bookkeeping_changes_no_decision_and_no_count() {
+    for seed in 0..5 {
+        let [deferred, eager] = [true, false].map(|defer_bookkeeping| {
+            let mut run =
+                RandomRun::with(seed, Settings { defer_bookkeeping, ..Settings::default() });
+            (0..500).for_each(|_| run.step());
+            (run.cluster.status(), run.cluster.log)
+        });
+        assert_eq!(deferred, eager, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_seed_always_gives_the_same_log() {
     let [first, second] = [3, 3].map(|seed| {
-        let mut monkey = Monkey::new(seed);
-        (0..1000).for_each(|_| monkey.step());
-        monkey.cluster.log
+        let mut run = RandomRun::new(seed);
+        (0..1000).for_each(|_| run.step());
+        run.cluster.log
     });
     assert_eq!(first, second);
 }

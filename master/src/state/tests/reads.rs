@@ -16,12 +16,17 @@ fn only_placements_are_given_without_proof_of_leadership() {
         (2, Purpose::Exists, true),
     ] {
         let (namespace, keys) = (NAMESPACE.into(), keys("k", 0..count).iter().collect());
-        let gate =
-            cluster.answer(Request::Locate(Locate { namespace, keys, purpose, hold: None })).gate;
-        assert_eq!((gate.read_index, gate.committed), (proved, false), "{count} {purpose:?}");
+        let wait_for = cluster
+            .answer(Request::Locate(Locate { namespace, keys, purpose, hold: None }))
+            .wait_for;
+        assert_eq!(
+            (wait_for.read_index, wait_for.committed),
+            (proved, false),
+            "{count} {purpose:?}"
+        );
     }
     let confirm = Confirm { cluster: CLUSTER, replicas: Vec::new() };
-    assert!(cluster.answer(Request::Confirm(confirm)).gate.read_index);
+    assert!(cluster.answer(Request::Confirm(confirm)).wait_for.read_index);
 }
 
 #[test]

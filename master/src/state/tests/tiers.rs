@@ -19,7 +19,7 @@ fn tiers(cluster: &mut Cluster, key: &str) -> Vec<Tier> {
 }
 
 #[test]
-fn cold_objects_go_down_ahead_of_need_and_come_back_when_read() {
+fn cold_objects_are_demoted_ahead_of_need_and_promoted_when_read() {
     let (mut cluster, _) = filled(1000);
     assert_eq!(cluster.present(&keys("k", 0..1000)), 1000);
     assert_eq!(tiers(&mut cluster, "k0"), [Tier::Disk]);
@@ -59,7 +59,7 @@ fn a_full_disk_evicts_its_coldest_objects_and_tells_the_store() {
     assert_eq!(cluster.present(&keys("k", 2000..3000)), 1000);
     assert_eq!(cluster.stat("k1900"), Err(Absence::Evicted));
     let evictions = cluster.status().counters["evictions"];
-    assert_eq!(cluster.node(store).discarded.len() as u64, evictions);
+    assert_eq!(cluster.model(store).discarded.len() as u64, evictions);
     assert_eq!(cluster.store(store).tiers[1].used_bytes, 1024 * BLOCK);
     cluster.check();
 }
@@ -67,10 +67,10 @@ fn a_full_disk_evicts_its_coldest_objects_and_tells_the_store() {
 #[test]
 fn a_stuck_disk_refuses_no_put_and_a_slow_one_still_fills() {
     let (mut cluster, store) = filled(64);
-    cluster.node(store).stalled = true;
+    cluster.model(store).stalled = true;
     cluster.put(&keys("burst", 0..500), BLOCK);
     let before = cluster.status().counters["demotions"];
-    cluster.node(store).stalled = false;
+    cluster.model(store).stalled = false;
     for round in 0..10 {
         cluster.put(&keys(&format!("{round}-"), 0..200), BLOCK);
         cluster.run_stores();
@@ -83,8 +83,14 @@ fn a_stuck_disk_refuses_no_put_and_a_slow_one_still_fills() {
 #[test]
 fn a_disk_comes_back_without_what_was_removed_or_replaced_meanwhile() {
     let (mut cluster, store) = filled(200);
-    let on_disk: Vec<_> =
-        cluster.leader.catalog.disks.values().flat_map(|it| it.replicas.keys()).copied().collect();
+    let on_disk: Vec<_> = cluster
+        .leader
+        .catalog
+        .disks()
+        .values()
+        .flat_map(|it| it.replicas.keys())
+        .map(|&it| it.into())
+        .collect();
     cluster.add_store("other", MIB);
     cluster.ask(Request::Leave(Joined { cluster: CLUSTER, store }));
     cluster.advance(20 * SECOND);
@@ -111,7 +117,7 @@ fn a_disk_comes_back_without_what_was_removed_or_replaced_meanwhile() {
 #[test]
 fn damage_on_disk_is_a_miss() {
     let (mut cluster, store) = filled(200);
-    cluster.node(store).fault = Some(Copied::SourceDamaged);
+    cluster.model(store).fault = Some(Copied::SourceDamaged);
     cluster.get("k0");
     cluster.advance(SECOND);
     assert_eq!(cluster.stat("k0"), Err(Absence::Lost));

@@ -1,0 +1,248 @@
+//! One term of leadership: its clock, and the routing of requests and ticks to the components.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use kvmesh_protocol::wire::ClusterId;
+use kvmesh_protocol::{self as protocol, NamespaceStatus, Refusal, Request, Response, Status};
+
+use super::components::Components;
+use super::context::{Context, Dirty, Handled, TIMER_PERIOD, millis};
+use super::liveness::StoreLiveness;
+use super::output::{Answer, Consistency, Output, RequestId};
+use super::requests::{edits, polls, puts, reads, status, stores};
+use super::stats::Stats;
+use super::writers::Writers;
+use crate::catalog::record::Record;
+use crate::catalog::{Catalog, ClusterVersion};
+use crate::settings::Settings;
+
+/// A longer gap between calls means that this process was stalled. The excess is not counted, so
+/// that a stalled leader does not time out healthy stores and writers.
+const LONGEST_GAP: Duration = Duration::from_millis(500);
+
+/// The time, as the caller's clocks have it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Now {
+    /// Since any fixed moment. It drives timeouts.
+    pub monotonic: Duration,
+    /// Since 1970. It drives only expiry, which has to outlast this process.
+    pub unix: Duration,
+}
+
+pub struct Leader {
+    settings: Settings,
+    cluster: ClusterId,
+    term: u64,
+    rng: Rng,
+    /// See [`Context::now`].
+    elapsed: Duration,
+    last_call: Duration,
+    timers_due: Duration,
+    liveness: StoreLiveness,
+    stats: Stats,
+    output: Output,
+    parts: Components,
+}
+
+impl Leader {
+    /// `fresh` becomes the cluster's id if the catalog has none yet.
+    pub fn new(
+        catalog: &mut Catalog,
+        settings: Settings,
+        term: u64,
+        fresh: ClusterId,
+        seed: u64,
+        now: Now,
+    ) -> Self {
+        let mut leader = Self {
+            cluster: catalog.cluster().map_or(fresh, Into::into),
+            term,
+            rng: Rng::with_seed(seed),
+            elapsed: Duration::ZERO,
+            last_call: now.monotonic,
+            timers_due: Duration::ZERO,
+            liveness: StoreLiveness::new(catalog, &settings),
+            stats: Stats::default(),
+            output: Output::default(),
+            parts: Components { writers: Writers::new(catalog), ..Components::default() },
+            settings,
+        };
+        if catalog.cluster().is_none() {
+            // The other founders may run an older release, so every cluster starts at the first.
+            let founded = Record::Founded { cluster: fresh.into(), version: ClusterVersion::FIRST };
+            leader.call(catalog, now, |cx, _| cx.decide(founded));
+        }
+        leader
+    }
+
+    /// Undoes this leader's unlogged effects on the catalog.
+    pub fn step_down(mut self, catalog: &mut Catalog) {
+        self.parts.holds.release_all(catalog);
+        self.parts.tiering.unprotect_all(catalog);
+        self.parts.reclaimer.unskip_all(catalog);
+    }
+
+    pub fn handle(&mut self, catalog: &mut Catalog, id: RequestId, request: &Request, now: Now) {
+        self.call(catalog, now, |cx, parts| {
+            let (response, needs) = match route(cx, parts, id, request) {
+                Ok(Some(answer)) => answer,
+                Ok(None) => return,
+                Err(refusal @ (Refusal::Invalid(_) | Refusal::Busy(_))) => {
+                    (Response::Refused(refusal), Consistency::Local)
+                }
+                // These make the caller give up its epoch or its memory, so they must be true.
+                Err(refusal) => (Response::Refused(refusal), Consistency::Replicated),
+            };
+            cx.output.answer(id, response, needs);
+        });
+    }
+
+    /// Checks timeouts, and runs one bounded step of each background task. Returns whether any has
+    /// more to do at once.
+    pub fn tick(&mut self, catalog: &mut Catalog, now: Now) -> bool {
+        let mut timers_due = self.timers_due;
+        let has_more = self.call(catalog, now, |cx, parts| {
+            if cx.now >= timers_due {
+                timers_due = cx.now + TIMER_PERIOD;
+                parts.placement.refresh(cx);
+                parts.writers.expire(cx);
+                stores::remove_lost(cx, parts);
+                parts.orders.expire(cx);
+                parts.gc.review_namespaces(cx);
+                parts.tiering.expire(cx);
+            }
+            let has_more = parts.holds.expire_step(cx) | parts.gc.step(cx, &mut parts.reclaimer);
+            let (repair, mut movers) = parts.repair();
+            has_more | repair.step(cx, &mut movers)
+        });
+        self.timers_due = timers_due;
+        has_more
+    }
+
+    pub fn store_disconnected(
+        &mut self,
+        catalog: &mut Catalog,
+        store: protocol::StoreId,
+        now: Now,
+    ) {
+        self.call(catalog, now, |cx, parts| stores::on_disconnected(cx, parts, store.into()));
+    }
+
+    pub fn raise_version(&mut self, catalog: &mut Catalog, version: ClusterVersion, now: Now) {
+        self.call(catalog, now, |cx, _| cx.decide(Record::VersionRaised(version)));
+    }
+
+    pub fn status(&mut self, catalog: &mut Catalog, now: Now) -> Status {
+        self.call(catalog, now, |cx, _| status::cluster(cx))
+    }
+
+    pub fn namespaces(&self, catalog: &Catalog) -> Vec<NamespaceStatus> {
+        status::namespaces(catalog, &self.stats)
+    }
+
+    pub fn has_deferred(&self, catalog: &Catalog) -> bool {
+        self.parts.deferred_lookup.is_some() || catalog.has_deferred()
+    }
+
+    pub fn run_deferred(&mut self, catalog: &mut Catalog, now: Now) {
+        self.call(catalog, now, |_, _| {});
+    }
+
+    pub fn take_entry(&mut self, catalog: &Catalog) -> Option<Vec<u8>> {
+        self.output.take_entry(catalog.version())
+    }
+
+    pub fn take_answers(&mut self) -> Vec<Answer> {
+        self.output.take_answers()
+    }
+
+    pub fn take_recency(&mut self) -> Option<Vec<u8>> {
+        self.parts.recency.take()
+    }
+
+    /// The only way in to the components: advances the clock, finishes deferred bookkeeping, does
+    /// `work`, and then revisits the stores that it marked dirty.
+    fn call<T>(
+        &mut self,
+        catalog: &mut Catalog,
+        now: Now,
+        work: impl FnOnce(&mut Context, &mut Components) -> T,
+    ) -> T {
+        self.elapsed += now.monotonic.saturating_sub(self.last_call).min(LONGEST_GAP);
+        self.last_call = self.last_call.max(now.monotonic);
+        self.output.begin_call();
+        let parts = &mut self.parts;
+        let cx = &mut Context {
+            catalog,
+            settings: &self.settings,
+            cluster: self.cluster,
+            term: self.term,
+            now: self.elapsed,
+            unix_ms: millis(now.unix),
+            rng: &mut self.rng,
+            liveness: &mut self.liveness,
+            stats: &mut self.stats,
+            output: &mut self.output,
+            dirty: Dirty::default(),
+        };
+        parts.run_deferred(cx);
+        let result = work(cx, parts);
+        if !cx.settings.defer_bookkeeping {
+            parts.run_deferred(cx);
+        }
+        parts.tiering.rebalance(cx, &mut parts.reclaimer);
+        parts.orders.send(cx);
+        cx.output.end_call(cx.catalog.version());
+        result
+    }
+}
+
+/// Runs a request's handler, and says what its answer must wait for. A poll is answered later.
+fn route(
+    cx: &mut Context,
+    parts: &mut Components,
+    id: RequestId,
+    request: &Request,
+) -> Result<Option<(Response, Consistency)>, Refusal> {
+    use Consistency::{Leadership, Local, Replicated};
+    let (handled, needs): (Handled, _) = match request {
+        Request::OpenEpoch => (parts.writers.open(cx).map(Response::Epoch), Replicated),
+        Request::KeepEpoch(keep) => (parts.writers.keep(cx, keep).map(|_| Response::Done), Local),
+        Request::EndEpoch(keep) => {
+            parts.writers.close(cx, keep);
+            (Ok(Response::Done), Replicated)
+        }
+        Request::Reserve(reserve) => (puts::reserve(cx, parts, reserve), Replicated),
+        Request::Commit(commit) => (puts::commit(cx, parts, commit), Replicated),
+        Request::Edit(edit) => (edits::edit(cx, parts, edit), Replicated),
+        Request::Locate(locate) => return reads::locate(cx, parts, locate).map(Some),
+        Request::Confirm(confirm) => (reads::confirm(cx, parts, confirm), Leadership),
+        Request::Rehold(rehold) => (reads::rehold(cx, parts, rehold), Local),
+        Request::Release(holds) => (reads::release(cx, parts, holds), Local),
+        Request::List(list) => (Ok(Response::Page(reads::list(cx, list))), Leadership),
+        Request::Stat { namespace, keys } => (reads::stat(cx, namespace, keys), Leadership),
+        &Request::Unreachable(cluster, store) => {
+            (stores::report_unreachable(cx, protocol::Joined { cluster, store }), Local)
+        }
+        Request::Status => (Ok(Response::Status(Box::new(status::cluster(cx)))), Leadership),
+        Request::Namespaces => {
+            (Ok(Response::Namespaces(status::namespaces(cx.catalog, cx.stats))), Leadership)
+        }
+        Request::ChangeNamespace(name, change) => {
+            (edits::change_namespace(cx, parts, name, *change), Replicated)
+        }
+        Request::ChangeStore(change) => (stores::change(cx, parts, *change), Replicated),
+        Request::Join(join) => (stores::join(cx, parts, join), Replicated),
+        Request::Poll(poll) => return polls::poll(cx, parts, id, poll).map(|()| None),
+        Request::CheckDisk(check) => (polls::check_disk(cx, check), Replicated),
+        Request::Leave(store) => (stores::leave(cx, parts, *store), Replicated),
+        Request::Moved(traffic) => {
+            (cx.stats.count_traffic(traffic).map(|()| Response::Done), Local)
+        }
+        Request::View | Request::ChangeMember(_) => {
+            return Err(Refusal::Invalid("the catalog does not know the Raft group".into()));
+        }
+    };
+    Ok(Some((handled?, needs)))
+}

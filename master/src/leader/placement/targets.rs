@@ -1,0 +1,118 @@
+//! The segments that take writes, indexed for placement.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::catalog::footprint;
+use crate::catalog::types::{MediumId, Occupied, Shortage, StoreId, StoreOffer};
+use crate::leader::context::Context;
+
+/// A segment with more than 1/16 free is listed in [`Targets::roomy`].
+const ROOMY_DIVISOR: u64 = 16;
+
+/// A store and its failure domains: hashes of its zone, rack and host.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub store: StoreId,
+    domains: [u64; 3],
+}
+
+impl Site {
+    pub fn new(store: StoreId, offer: &StoreOffer) -> Self {
+        let label = |name| offer.labels.get(name).map_or(&[][..], String::as_bytes);
+        let zone = xxh3_64(label("zone"));
+        Self {
+            store,
+            domains: [zone, xxh3_64_with_seed(label("rack"), zone), name_hash(&offer.host)],
+        }
+    }
+
+    /// How many failure domains it shares with `others`. Less is better: first a zone, rack or host
+    /// of its own, in that order, and then the fewest replicas in each.
+    pub fn overlap(&self, others: &[Site]) -> ([bool; 3], [usize; 3]) {
+        let shared: [usize; 3] = std::array::from_fn(|level| {
+            others.iter().filter(|other| other.domains[level] == self.domains[level]).count()
+        });
+        (shared.map(|count| count > 0), shared)
+    }
+}
+
+/// The hash under which a host or an address is known.
+pub fn name_hash(text: &str) -> u64 {
+    xxh3_64(text.as_bytes())
+}
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub medium: MediumId,
+    pub site: Site,
+    /// The [`name_hash`] of its host and of its store's address.
+    pub names: [u64; 2],
+    pub reported: bool,
+}
+
+#[derive(Default)]
+pub struct Targets {
+    pub all: Vec<Target>,
+    pub by_name: BTreeMap<u64, Vec<Target>>,
+    pub roomy: Vec<Target>,
+    /// How many zones, racks and hosts there are.
+    domains: [usize; 3],
+}
+
+impl Targets {
+    /// Whether `site` adds a domain to `taken` at every level that has one left to add.
+    pub fn spreads_fully(&self, site: &Site, taken: &[Site]) -> bool {
+        site.overlap(taken).0.into_iter().enumerate().all(|(level, shared)| {
+            let used = || taken.iter().map(|site| site.domains[level]).collect::<BTreeSet<_>>();
+            !shared || used().len() >= self.domains[level]
+        })
+    }
+}
+
+pub fn list_targets(cx: &Context) -> Targets {
+    let mut targets = Targets::default();
+    for (&id, store) in cx.catalog.stores() {
+        if store.draining || cx.is_silent(id) {
+            continue;
+        }
+        let offer = &store.registration.offer;
+        let names = [name_hash(&offer.host), name_hash(&offer.address.0.to_string())];
+        let (site, reported) = (Site::new(id, offer), cx.liveness.is_reported(id, cx.now));
+        for &medium in &store.registration.segments {
+            let target = Target { medium, site, names, reported };
+            targets.all.push(target);
+            names.iter().for_each(|&name| targets.by_name.entry(name).or_default().push(target));
+            let space = &cx.catalog.segments()[&medium].space;
+            if space.free() > space.capacity() / ROOMY_DIVISOR {
+                targets.roomy.push(target);
+            }
+        }
+    }
+    targets.domains = std::array::from_fn(|level| {
+        targets.all.iter().map(|it| it.site.domains[level]).collect::<BTreeSet<_>>().len()
+    });
+    targets
+}
+
+/// Why an object found no place.
+pub fn shortage(cx: &Context, size: u64, wanted: u8) -> Shortage {
+    let (mut largest, mut available, mut occupied) = (Vec::new(), 0, Occupied::default());
+    for (&id, store) in cx.catalog.stores().iter().filter(|(_, store)| !store.draining) {
+        let segments = store.registration.segments.iter().map(|at| &cx.catalog.segments()[at]);
+        let most = segments.clone().map(|segment| segment.space.capacity()).max().unwrap_or(0);
+        largest.push(most);
+        if most >= footprint(size) && !cx.is_silent(id) {
+            available += 1;
+            segments.for_each(|segment| segment.usage.add_to(&mut occupied));
+        }
+    }
+    largest.sort_unstable();
+    // A silent store counts here, because it may be back before the writer's deadline.
+    match largest.iter().rev().nth(usize::from(wanted) - 1) {
+        Some(&largest) if largest < footprint(size) => Shortage::TooLarge { size, largest },
+        _ if available < wanted.into() => Shortage::Stores { wanted, available },
+        _ => Shortage::Occupied(occupied),
+    }
+}

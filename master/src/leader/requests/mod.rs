@@ -1,0 +1,9 @@
+//! Request handlers. They keep no state: each checks a request, and calls the components.
+
+pub mod edits;
+mod finder;
+pub mod polls;
+pub mod puts;
+pub mod reads;
+pub mod status;
+pub mod stores;

@@ -1,0 +1,294 @@
+//! The two steps of a put at the master: reserve and commit.
+
+use std::sync::Arc;
+
+use kvmesh_protocol::limits::{
+    MAX_KEYS_PER_REQUEST, check_count, check_key, check_name, check_replicas,
+};
+use kvmesh_protocol::{
+    Commit, Grant, Landing, NewObject, Parent, PutTerms, Refusal, Reserve, Reserved, Response,
+};
+
+use super::edits::open_namespace;
+use crate::catalog::record::{
+    CommitOutcome, Item, PendingObject, Place, Receipt, Record, ReplicaList, Reservation,
+};
+use crate::catalog::types::{Key, Occupied, Shortage};
+use crate::catalog::{MAX_OBJECTS, Write, charge, footprint};
+use crate::eviction::{NamespaceId, Slot};
+use crate::leader::components::Components;
+use crate::leader::context::{Context, Handled, millis};
+use crate::leader::placement::{PlacementRequest, Run, shortage};
+use crate::leader::reclaim::Budget;
+use crate::leader::routes::Routes;
+use crate::leader::writers::sequence_reused;
+
+/// A writer that has reserved half the pool gets no more. Below that it may reserve an object of
+/// any size, so that one as large as a segment can be stored.
+const WRITER_SHARE_DIVISOR: u64 = 2;
+
+/// A reservation takes no further object once it has this many extents, so that it fits a frame.
+const MAX_RESERVED_EXTENTS: usize = 1 << 18;
+
+/// A reservation in the making.
+struct Put<'a> {
+    terms: &'a PutTerms,
+    namespace: NamespaceId,
+    run: Option<Run>,
+    budget: Budget,
+    /// What the writer has reserved, this reservation included.
+    reserved_bytes: u64,
+    /// What this reservation counts for against the quota.
+    charged: u64,
+    extents: usize,
+    /// The smallest size refused so far, and why. Larger objects are refused without another
+    /// search.
+    refused: Option<(u64, Shortage)>,
+}
+
+fn check(Reserve { terms, objects, .. }: &Reserve) -> Result<(), Refusal> {
+    check_count("keys", objects.len(), MAX_KEYS_PER_REQUEST)?;
+    check_name("namespace", &terms.namespace)?;
+    check_replicas(terms.replicas)?;
+    objects.iter().try_for_each(|object| {
+        check_key(&object.key)?;
+        object.group.iter().try_for_each(|group| check_name("group", group))
+    })
+}
+
+pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> Handled {
+    check(request)?;
+    let Reserve { id, terms, objects } = request;
+    let writer = match parts.writers.admit(cx, *id)? {
+        (writer, None) => writer,
+        (_, Some(Write::Open(earlier))) => return Ok(grants(cx, &earlier)),
+        (_, Some(Write::Done(_))) => return Err(sequence_reused()),
+    };
+    if cx.catalog.objects().count() >= MAX_OBJECTS / 2 {
+        return Err(Refusal::Busy("the catalog is full; store fewer, larger objects".into()));
+    }
+    let namespace = open_namespace(cx, &terms.namespace)?;
+    let hasher = cx.catalog.namespaces()[namespace].hasher;
+    let hashes: Vec<u64> = objects.iter().map(|object| hasher.hash(&*object.key)).collect();
+    cx.catalog.objects().prefetch(&hashes);
+    let stored: Vec<Option<Slot>> = (objects.iter().zip(&hashes))
+        .map(|(object, &hash)| {
+            let find = || cx.catalog.objects().find(namespace, hash, object.key.as_bytes());
+            (!terms.replace).then(find)?.filter(|&slot| cx.availability(slot).is_readable())
+        })
+        .collect();
+    // Counted as uses before any eviction, so that the rest of a prompt does not evict its
+    // prefix.
+    parts.recency.note_use(cx.catalog, stored.iter().flatten().copied().collect(), 0);
+
+    let mut put = Put {
+        terms,
+        namespace,
+        run: None,
+        budget: Budget::default(),
+        reserved_bytes: cx.catalog.writers()[&writer].reserved_bytes,
+        charged: 0,
+        extents: 0,
+        refused: None,
+    };
+    let decide = |(at, object): (usize, &NewObject)| {
+        if stored[at].is_some() {
+            return Item::AlreadyStored;
+        }
+        if cx.catalog.is_being_written(hashes[at]) {
+            return Item::BeingWritten;
+        }
+        let replicas = match find_space(cx, parts, &mut put, object.size, objects.len() - at) {
+            Ok(replicas) => replicas,
+            Err(shortage) => {
+                cx.stats.counters.puts_refused += 1;
+                return Item::Refused(shortage);
+            }
+        };
+        cx.catalog.take_key(hashes[at]);
+        let parent = match &object.parent {
+            Parent::Previous => at.checked_sub(1).map(|previous| hashes[previous]),
+            Parent::None => None,
+            Parent::Key(key) => Some(hasher.hash(key)),
+        };
+        let group = object.group.as_ref().map(|group| hasher.hash(group));
+        let (key, size) = (Key::new(object.key.as_bytes()), object.size);
+        Item::Granted(PendingObject { key, size, parent, group, replicas })
+    };
+    let reservation = Arc::new(Reservation {
+        namespace: terms.namespace.clone(),
+        replicas: terms.replicas,
+        replace: terms.replace,
+        pin: terms.pin.into(),
+        time_to_live_ms: terms.time_to_live.map(millis),
+        items: objects.iter().enumerate().map(decide).collect(),
+    });
+    let response = grants(cx, &reservation);
+    cx.decide(Record::Reserved { writer, sequence: id.sequence, reservation });
+    Ok(response)
+}
+
+pub fn commit(
+    cx: &mut Context,
+    parts: &mut Components,
+    Commit { id, landings }: &Commit,
+) -> Handled {
+    check_count("keys", landings.len(), MAX_KEYS_PER_REQUEST)?;
+    let (writer, earlier) = parts.writers.admit(cx, *id)?;
+    let sequence = id.sequence;
+    let flags = match earlier {
+        Some(Write::Done(Receipt::Committed(flags))) => {
+            return Ok(Response::Flags(flags.to_vec()));
+        }
+        Some(Write::Done(_)) => return Err(sequence_reused()),
+        // The reserve has not arrived. The receipt makes sure that it gets no space if it still
+        // does.
+        None => {
+            let flags = vec![false; landings.len()];
+            let receipt = Receipt::Committed(flags[..].into());
+            cx.decide(Record::Answered { writer, sequence, receipt });
+            flags
+        }
+        Some(Write::Open(reservation)) => {
+            let outcomes = outcomes(cx, &reservation, landings)?;
+            let flags = outcomes.iter().map(|it| matches!(it, CommitOutcome::Stored(_)));
+            let flags: Vec<bool> = flags.collect();
+            let expires = reservation.time_to_live_ms.map(|ms| cx.expiry_after(ms));
+            cx.decide(Record::Committed { writer, sequence, expires, outcomes });
+            count_stored(cx, &reservation, &flags);
+            flags
+        }
+    };
+    if landings.contains(&Landing::Unknown) {
+        parts.writers.end(cx, writer);
+    }
+    Ok(Response::Flags(flags))
+}
+
+/// Evicts what one object needs, and takes its space. `coming` counts it and those after it.
+fn find_space(
+    cx: &mut Context,
+    parts: &mut Components,
+    put: &mut Put,
+    size: u64,
+    coming: usize,
+) -> Result<ReplicaList, Shortage> {
+    if let Some((_, shortage)) = put.refused.as_ref().filter(|(least, _)| size >= *least) {
+        return Err(*shortage);
+    }
+    let PutTerms { replicas, near, avoid, .. } = put.terms;
+    let request = PlacementRequest::for_put(size, coming, near, avoid);
+    let has_enough = put.reserved_bytes > cx.catalog.memory_bytes() / WRITER_SHARE_DIVISOR
+        || put.extents >= MAX_RESERVED_EXTENTS;
+    if !has_enough && parts.placement.plan(cx, &mut put.run, &request, *replicas) {
+        if fit_quota(cx, parts, put, charge(size, *replicas))? {
+            // The space that this freed may spare other namespaces' objects.
+            put.run = None;
+            parts.placement.plan(cx, &mut put.run, &request, *replicas);
+        }
+        if let Some(run) = &put.run
+            && run
+                .media()
+                .all(|medium| parts.reclaimer.free_memory(cx, medium, size, &mut put.budget))
+        {
+            let take = |medium| cx.catalog.take(cx.term, medium, size);
+            let taken: ReplicaList = run.media().map(take).collect();
+            put.reserved_bytes += charge(footprint(size), *replicas);
+            put.charged += charge(size, *replicas);
+            for replica in &taken {
+                put.extents += if let Place::Runs(runs) = &replica.place { runs.len() } else { 1 };
+            }
+            return Ok(taken);
+        }
+    }
+    let shortage = shortage(cx, size, *replicas);
+    if !matches!(shortage, Shortage::TooLarge { .. }) {
+        put.refused = Some((size, shortage));
+    }
+    Err(shortage)
+}
+
+/// Evicts the namespace's own objects until `size` more fit. True if that took any.
+fn fit_quota(
+    cx: &mut Context,
+    parts: &mut Components,
+    put: &mut Put,
+    size: u64,
+) -> Result<bool, Shortage> {
+    let namespace = &cx.catalog.namespaces()[put.namespace];
+    let Some(quota) = namespace.quota else { return Ok(false) };
+    if size > quota {
+        return Err(Shortage::Quota { size, quota });
+    }
+    let (usage, needed) = (namespace.usage, put.charged + size);
+    if usage.used() + needed <= quota {
+        return Ok(false);
+    }
+    if usage.unevictable() + needed <= quota
+        && parts.reclaimer.shrink_namespace(cx, put.namespace, quota - needed, &mut put.budget)
+    {
+        return Ok(true);
+    }
+    let mut occupied = Occupied { reserved_bytes: put.charged, ..Occupied::default() };
+    usage.add_to(&mut occupied);
+    Err(Shortage::Occupied(occupied))
+}
+
+fn grants(cx: &Context, reservation: &Reservation) -> Response {
+    let mut routes = Routes::default();
+    let grant = |item: &Item| match item {
+        Item::Granted(PendingObject { size, replicas, .. }) => {
+            let placed = replicas.iter().map(|replica| routes.place(cx, replica, *size));
+            // If a store was lost before this retry, the writer has to reserve anew.
+            placed.collect::<Option<_>>().map_or(Grant::BeingWritten, Grant::Write)
+        }
+        Item::AlreadyStored => Grant::AlreadyStored,
+        Item::BeingWritten => Grant::BeingWritten,
+        Item::Refused(shortage) => Grant::Refused((*shortage).into()),
+    };
+    let grants = reservation.items.iter().map(grant).collect();
+    Response::Reserved(Reserved { grants, routes: routes.into_list() })
+}
+
+fn outcomes(
+    cx: &Context,
+    reservation: &Reservation,
+    landings: &[Landing],
+) -> Result<Vec<CommitOutcome>, Refusal> {
+    let (named, reserved) = (landings.len(), reservation.items.len());
+    if named != reserved {
+        let text = format!("the commit names {named} objects and its reserve had {reserved}");
+        return Err(Refusal::Invalid(text));
+    }
+    let catalog = &*cx.catalog;
+    let namespace = catalog.namespaces().id(&reservation.namespace).expect("it is in use");
+    let hasher = catalog.namespaces()[namespace].hasher;
+    let mut vacancies = catalog.objects().vacancies();
+    let mut slot_for = |PendingObject { key, replicas, .. }: &PendingObject| {
+        replicas.iter().find(|replica| catalog.has_medium(replica.medium))?;
+        match catalog.objects().find(namespace, hasher.hash(key.as_bytes()), key.as_bytes()) {
+            // The first put wins, also if its disk has only now come back.
+            Some(slot) if !reservation.replace && cx.availability(slot).is_readable() => None,
+            // A key keeps its slot, so that a listing meets it once.
+            Some(slot) => Some(slot),
+            None => vacancies.next(),
+        }
+    };
+    let outcome = |(item, landing): (&Item, &Landing)| match (item.pending(), landing) {
+        (Some(pending), Landing::Landed) => {
+            slot_for(pending).map_or(CommitOutcome::Freed, CommitOutcome::Stored)
+        }
+        (Some(_), Landing::Unknown) => CommitOutcome::Quarantined,
+        _ => CommitOutcome::Freed,
+    };
+    Ok(reservation.items.iter().zip(landings).map(outcome).collect())
+}
+
+fn count_stored(cx: &mut Context, reservation: &Reservation, flags: &[bool]) {
+    let stored = reservation.items.iter().zip(flags).filter(|(_, stored)| **stored);
+    for pending in stored.filter_map(|(item, _)| item.pending()) {
+        cx.stats.counters.puts += 1;
+        cx.stats.counters.put_bytes += pending.size;
+        pending.replicas.iter().for_each(|replica| cx.note_memory_use(replica.medium));
+    }
+}

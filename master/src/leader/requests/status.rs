@@ -1,0 +1,104 @@
+//! Describing the cluster and its namespaces.
+
+use std::collections::BTreeMap;
+
+use kvmesh_protocol::{NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
+
+use crate::catalog::types::{StoreId, Tier};
+use crate::catalog::{Catalog, Store, Usage};
+use crate::leader::context::{Context, millis};
+use crate::leader::stats::Stats;
+
+/// The namespaces that have objects or a quota, by name.
+pub fn namespaces(catalog: &Catalog, stats: &Stats) -> Vec<NamespaceStatus> {
+    let listed = catalog.namespaces().iter().filter(|(_, namespace)| {
+        !namespace.cleared && (namespace.usage.entries > 0 || namespace.quota.is_some())
+    });
+    let mut list: Vec<_> = listed
+        .map(|(_, namespace)| {
+            let (hits, misses) = stats.lookups(&namespace.name);
+            NamespaceStatus {
+                name: namespace.name.clone(),
+                objects: namespace.usage.entries,
+                used_bytes: namespace.usage.stored,
+                quota_bytes: namespace.quota,
+                hits,
+                misses,
+            }
+        })
+        .collect();
+    list.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+    list
+}
+
+/// The Raft node completes `masters`, `durable` and `healthy`.
+pub fn cluster(cx: &Context) -> Status {
+    let catalog = &*cx.catalog;
+    let stores: Vec<_> =
+        catalog.stores().iter().map(|(&id, it)| describe_store(cx, id, it)).collect();
+    let (mut objects, mut object_bytes) = (0, 0);
+    for (_, namespace) in catalog.namespaces().iter().filter(|(_, it)| !it.cleared) {
+        objects += namespace.usage.entries;
+        object_bytes += namespace.object_bytes;
+    }
+    for disk in catalog.disks().values().filter(|disk| !disk.present) {
+        objects = objects.saturating_sub(disk.sole_objects);
+        object_bytes = object_bytes.saturating_sub(disk.sole_bytes);
+    }
+    Status {
+        healthy: !stores.is_empty() && stores.iter().all(|it| it.state != StoreState::Suspect),
+        cluster: cx.cluster,
+        term: cx.term,
+        durable: false,
+        objects,
+        object_bytes,
+        // Until garbage collection has seen them, all replicas of a lost store count.
+        under_replicated: (catalog.under_replicated().len() as u64 + catalog.orphans())
+            .min(objects),
+        masters: Vec::new(),
+        stores,
+        counters: cx.stats.by_name(),
+    }
+}
+
+fn describe_store(cx: &Context, id: StoreId, store: &Store) -> StoreStatus {
+    let (catalog, registration) = (&*cx.catalog, &store.registration);
+    let segments = || registration.segments.iter().map(|at| &catalog.segments()[at]);
+    let in_memory = |part: fn(&Usage) -> u64| segments().map(|it| part(&it.usage)).sum();
+    let disks = registration.disks.iter().map(|at| &catalog.disks()[at]);
+    let media = (segments().map(|it| (it.tier, it.space.capacity(), it.usage)))
+        .chain(disks.map(|disk| (Tier::Disk, disk.capacity, disk.usage)));
+    let mut tiers = BTreeMap::new();
+    for (tier, capacity, usage) in media {
+        let total = tiers.entry(tier).or_insert(TierUsage {
+            tier: tier.into(),
+            capacity_bytes: 0,
+            used_bytes: 0,
+        });
+        total.capacity_bytes += capacity;
+        total.used_bytes += usage.used();
+    }
+    let state = if cx.is_suspect(id) {
+        StoreState::Suspect
+    } else if !store.draining {
+        StoreState::Up
+    } else if catalog.usages(store).any(|usage| usage.stored + usage.reserved > 0) {
+        StoreState::Draining
+    } else {
+        StoreState::Drained
+    };
+    StoreStatus {
+        id: id.into(),
+        address: registration.offer.address.0.clone(),
+        host: registration.offer.host.clone(),
+        labels: registration.offer.labels.clone(),
+        state,
+        capacity_bytes: segments().map(|segment| segment.space.capacity()).sum(),
+        used_bytes: in_memory(Usage::used),
+        reserved_bytes: in_memory(|usage| usage.reserved),
+        quarantined_bytes: in_memory(|usage| usage.quarantined),
+        replicas: catalog.usages(store).map(|usage| usage.entries).sum(),
+        tiers: tiers.into_values().collect(),
+        silent_ms: millis(cx.liveness.silent_for(id, cx.now)),
+    }
+}

@@ -1,0 +1,209 @@
+//! Stores joining, leaving, and being removed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use kvmesh_protocol::limits::{check_count, check_name};
+use kvmesh_protocol::wire::Size;
+use kvmesh_protocol::{DISK_BLOCK_BYTES, Join, Joined, Refusal, Response, StoreChange, Tier};
+
+use crate::catalog::GRANULE_BYTES;
+use crate::catalog::record::{Record, Registration};
+use crate::catalog::types::{MediumId, StoreId, StoreOffer};
+use crate::leader::components::Components;
+use crate::leader::context::{Context, Handled};
+
+const MAX_STORES: usize = 16_384;
+
+/// The most segments, disks and labels of one store, each.
+const MAX_OFFERS: usize = 64;
+
+/// The most that one store lends in all, which keeps the pool's totals from overflowing.
+const MAX_LENT_BYTES: u64 = 1 << 49;
+
+fn check(join: &Join) -> Result<(), Refusal> {
+    check_name("host", &join.host)?;
+    check_count("segments", join.segments.len(), MAX_OFFERS)?;
+    check_count("disks", join.disks.len(), MAX_OFFERS)?;
+    check_count("labels", join.labels.len(), MAX_OFFERS)?;
+    let mut labels = join.labels.iter().flat_map(|(name, value)| [name, value]);
+    labels.try_for_each(|text| check_name("label", text))?;
+    let regions: BTreeSet<_> = join.segments.iter().map(|offer| offer.region).collect();
+    let disks: BTreeSet<_> = join.disks.iter().map(|offer| offer.id).collect();
+    let lent = join.segments.iter().map(|it| it.bytes).chain(join.disks.iter().map(|it| it.bytes));
+    let fault = if join.segments.is_empty() || join.segments.iter().any(|it| it.tier == Tier::Disk)
+    {
+        "a store must lend memory; start it with --memory".into()
+    } else if join.segments.iter().any(|offer| offer.bytes < GRANULE_BYTES) {
+        format!("a segment needs at least {GRANULE_BYTES} bytes; raise --memory")
+    } else if join.disks.iter().any(|offer| offer.bytes < DISK_BLOCK_BYTES) {
+        format!("a disk needs at least {DISK_BLOCK_BYTES} bytes; raise its size in --disk")
+    } else if regions.len() < join.segments.len() || disks.len() < join.disks.len() {
+        "a segment or disk is offered twice; give each --disk a directory of its own".into()
+    } else if lent.fold(0, u64::saturating_add) > MAX_LENT_BYTES {
+        format!("a store may lend at most {}; run several", Size(MAX_LENT_BYTES))
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::Invalid(fault))
+}
+
+pub fn join(cx: &mut Context, parts: &mut Components, join: &Join) -> Handled {
+    check(join)?;
+    let offer = StoreOffer::from(join);
+    let store = match earlier_registration(cx, &offer)? {
+        Some(store) => store,
+        None => register(cx, parts, offer)?,
+    };
+    Ok(Response::Joined(Joined { cluster: cx.cluster, store: store.into() }))
+}
+
+pub fn leave(cx: &mut Context, parts: &mut Components, caller: Joined) -> Handled {
+    if let Ok(store) = identify(cx, caller) {
+        remove(cx, parts, store);
+        parts.gc.collect_step(cx, &mut parts.reclaimer);
+    }
+    Ok(Response::Done)
+}
+
+pub fn change(cx: &mut Context, parts: &mut Components, change: StoreChange) -> Handled {
+    let (StoreChange::Drain(id) | StoreChange::Remove(id)) = change;
+    let id = StoreId::from(id);
+    let is_present = cx.catalog.stores().contains_key(&id);
+    match change {
+        StoreChange::Drain(_) if is_present => cx.decide(Record::StoreDraining(id)),
+        StoreChange::Remove(_) if (1..=cx.catalog.last_ids().store).contains(&id.0) => {
+            if is_present {
+                remove(cx, parts, id);
+            }
+            if is_banned(cx, id) == Some(false) {
+                cx.decide(Record::StoreBanned(id));
+            }
+            let disks = cx.catalog.disks().iter().filter(|(_, disk)| disk.store == id);
+            for medium in disks.map(|(&medium, _)| medium).collect::<Vec<_>>() {
+                cx.decide(Record::DiskForgotten(medium));
+            }
+            parts.gc.collect_step(cx, &mut parts.reclaimer);
+        }
+        _ => {
+            let text = format!("no store has the id {}; `kvmesh status` lists them", id.0);
+            return Err(Refusal::Invalid(text));
+        }
+    }
+    Ok(Response::Done)
+}
+
+pub fn report_unreachable(cx: &mut Context, store: Joined) -> Handled {
+    if let Ok(store) = identify(cx, store) {
+        cx.liveness.on_reported(store, cx.now);
+    }
+    Ok(Response::Done)
+}
+
+pub fn on_disconnected(cx: &mut Context, parts: &mut Components, store: StoreId) {
+    if cx.catalog.stores().contains_key(&store) {
+        cx.liveness.on_disconnected(store, cx.now);
+        // If the store has already reconnected, this makes it poll again, which clears it at once.
+        parts.orders.end_poll(cx, store);
+    }
+}
+
+/// Removes the stores, and forgets the disks, that have been away for too long.
+pub fn remove_lost(cx: &mut Context, parts: &mut Components) {
+    for store in cx.liveness.lost_stores(cx.now) {
+        cx.stats.counters.stores_lost += 1;
+        remove(cx, parts, store);
+    }
+    for medium in cx.liveness.lost_disks(cx.catalog, cx.now) {
+        cx.decide(Record::DiskForgotten(medium));
+    }
+}
+
+/// Refuses a caller that is not, or no longer, a store of this cluster.
+pub fn identify(cx: &Context, Joined { cluster, store }: Joined) -> Result<StoreId, Refusal> {
+    let store = StoreId::from(store);
+    if cluster != cx.cluster {
+        Err(Refusal::UnknownStore)
+    } else if cx.catalog.stores().contains_key(&store) {
+        Ok(store)
+    } else if is_banned(cx, store) == Some(true) {
+        Err(Refusal::StoreRemoved)
+    } else {
+        Err(Refusal::UnknownStore)
+    }
+}
+
+/// The id that an earlier copy of this join got. If that store is gone, its next poll will say
+/// so.
+fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<StoreId>, Refusal> {
+    let region = offer.segments.first().map(|offer| offer.region);
+    let mut earlier = None;
+    for departed in cx.catalog.departed() {
+        if departed.incarnation == offer.incarnation && departed.banned {
+            return Err(Refusal::StoreRemoved);
+        }
+        if (departed.incarnation, departed.first_region) == (offer.incarnation, region) {
+            earlier = Some(departed.store);
+        }
+    }
+    let mut registrations = cx.catalog.stores().values().map(|store| &store.registration);
+    let same = registrations.find(|registration| {
+        let known = &registration.offer;
+        known.incarnation == offer.incarnation && known.segments == offer.segments
+    });
+    Ok(same.map(|registration| registration.store).or(earlier))
+}
+
+fn register(
+    cx: &mut Context,
+    parts: &mut Components,
+    offer: StoreOffer,
+) -> Result<StoreId, Refusal> {
+    // A store that had this address or one of these disks must have stopped, so it is removed
+    // without waiting for its timeout.
+    let replaced = cx.catalog.stores().iter().filter(|(_, store)| {
+        let old = &store.registration.offer;
+        (&old.host, &old.address) == (&offer.host, &offer.address)
+            || old.disks.iter().any(|had| offer.disks.iter().any(|has| has.id == had.id))
+    });
+    for old in replaced.map(|(&id, _)| id).collect::<Vec<_>>() {
+        cx.stats.counters.stores_lost += 1;
+        remove(cx, parts, old);
+    }
+    if cx.catalog.stores().len() >= MAX_STORES {
+        let text = format!("{MAX_STORES} stores are the limit; run fewer, larger ones");
+        return Err(Refusal::Invalid(text));
+    }
+    let mut last_medium = cx.catalog.last_ids().medium;
+    let mut new_medium = || {
+        last_medium += 1;
+        MediumId::new(last_medium).expect("numbers start at 1")
+    };
+    let segments = offer.segments.iter().map(|_| new_medium()).collect();
+    let known = |id| cx.catalog.disks().iter().find(|(_, disk)| disk.id == id).map(|it| *it.0);
+    let disks = offer.disks.iter().map(|offer| known(offer.id).unwrap_or_else(&mut new_medium));
+    let disks: Vec<MediumId> = disks.collect();
+
+    let store = StoreId(cx.catalog.last_ids().store + 1);
+    parts.placement.on_joining(cx, store);
+    cx.liveness.on_joined(store, &disks, cx.now);
+    cx.decide(Record::StoreJoined(Arc::new(Registration { store, offer, segments, disks })));
+    parts.gc.collect_step(cx, &mut parts.reclaimer);
+    Ok(store)
+}
+
+/// Every store leaves the catalog through here.
+fn remove(cx: &mut Context, parts: &mut Components, store: StoreId) {
+    parts.orders.forget_store(cx, store);
+    let copied = cx.catalog.stores()[&store].copies.values().map(|job| job.slot);
+    for slot in copied.collect::<Vec<_>>() {
+        parts.reclaimer.unskip(cx.catalog, slot);
+    }
+    cx.decide(Record::StoreGone(store));
+    cx.liveness.on_gone(store);
+}
+
+/// `None` unless the store is among those that left recently.
+fn is_banned(cx: &Context, store: StoreId) -> Option<bool> {
+    cx.catalog.departed().iter().find(|it| it.store == store).map(|it| it.banned)
+}
