@@ -62,11 +62,19 @@ class Processes:
     def __init__(self, memory="64MiB"):
         self.address = free_address()
         self._children = []
-        self.master = self._start("master", "--listen", self.address)
-        self.store = self._start("store", "--master", self.address, "--memory", memory)
+        self._arguments = {
+            "master": ["--listen", self.address],
+            "store": ["--master", self.address, "--memory", memory],
+        }
+        self.master, self.store = self._start("master"), self._start("store")
 
-    def _start(self, *arguments):
-        command = [sys.executable, "-m", "kvmesh", *arguments]
+    def restart(self, name):
+        """Replace a master or store that has been killed."""
+        getattr(self, name).wait()
+        setattr(self, name, self._start(name))
+
+    def _start(self, name):
+        command = [sys.executable, "-m", "kvmesh", name, *self._arguments[name]]
         self._children.append(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         return self._children[-1]
 

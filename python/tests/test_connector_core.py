@@ -2,12 +2,18 @@
 
 import itertools
 import signal
+import subprocess
+import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import kvmesh
+from kvmesh.connectors import explain
 from kvmesh.connectors._cache import Cache
+from kvmesh.connectors._identity import flatten
 from kvmesh.connectors._paged import Layer, PagedCache
 from support import PATIENCE, eventually, free_address, pause, value
 
@@ -45,6 +51,79 @@ def test_blocks_move_whole_in_every_layout(cluster, connect):
         assert paged_target.load(space, KEYS, [0, 7, 3]) == []
         assert np.array_equal(target[:, [0, 7, 3]], source[:, [5, 1, 2]])
         assert not target[:, [1, 2, 4, 5, 6]].any()
+
+
+def sharded_pool(heads, order, whole=None):
+    """One rank's cache of these heads, with its dimensions in memory in `order`."""
+    shape = (3, 8, len(heads), 4, 16)
+    array = np.zeros([shape[axis] for axis in order], np.uint16).transpose(np.argsort(order))
+    if whole is not None:
+        array[:] = whole[:, :, heads]
+    layers = (Layer(it.ctypes.data, it.shape, it.strides, 2, split_axis=1) for it in array)
+    return array, PagedCache(layers)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 1, 3, 2, 4), (1, 0, 3, 2, 4)])
+def test_any_number_of_ranks_loads_what_any_other_saved(cluster, connect, order):
+    cache, sizes = connect(cluster.address), (1, 2, 3, 6)
+    whole = np.random.default_rng(0).integers(1, 1 << 16, (3, 8, 6, 4, 16), np.uint16)
+    space, formats = cache.space(f"resharding {order}"), []
+    for size in sizes:
+        for shard, heads in enumerate(np.split(np.arange(6), size)):
+            _source, paged = sharded_pool(heads, order, whole)
+            keys = [f"{key}/{shard}of{size}" for key in KEYS]
+            assert paged.can_reshard and paged.save(space, keys, [5, 1, 2], None, KEYS) == 3
+            formats.append(paged.run_lengths(size))
+    assert all(it == formats[0] for it in formats)
+    for size, stored in itertools.product(sizes, sizes):
+        for shard, heads in enumerate(np.split(np.arange(6), size)):
+            target, paged = sharded_pool(heads, order)
+            for overlap in paged.overlaps(shard, size, stored):
+                keys = [f"{key}/{overlap.shard}of{stored}" for key in KEYS]
+                assert paged.load(space, keys, [0, 7, 3], overlap) == []
+            assert np.array_equal(target[:, [0, 7, 3]], whole[:, [5, 1, 2]][:, :, heads])
+            assert not target[:, [1, 2, 4, 5, 6]].any()
+
+
+def test_a_layout_with_the_heads_outside_the_blocks_is_not_resharded():
+    assert not sharded_pool(range(2), (0, 2, 1, 3, 4))[1].can_reshard
+
+
+def test_settings_count_unless_they_are_listed():
+    settings = {"model": SimpleNamespace(path="/a", rope={"base": 1e4}, new={2, 1}, unset=None)}
+    assert flatten(settings, ["*.path"]) == {
+        "model.class": "SimpleNamespace",
+        "model.new": [1, 2],
+        "model.rope.base": 1e4,
+    }
+
+
+def test_a_call_and_a_command_say_why_two_namespaces_differ(cluster, connect, caplog):
+    caplog.set_level("INFO")
+    cache = connect(cluster.address)
+    first = cache.namespace("test", "why", weights="a", rope={"base": 1})
+    second = cache.namespace("test", "why", weights="a", rope={"base": 2}, note="two\nlines")
+    assert f"{first!r} comes from" in caplog.text and '"rope.base":1' in caplog.text
+    for namespace in (first, second):
+        eventually(lambda: "identity" in cache.client.with_options(namespace=namespace))  # noqa: B023
+    assert explain(cache.client, first, second) == {
+        "note": ("(not set)", "two\nlines"),
+        "rope.base": (1, 2),
+    }
+
+    def run(*namespaces):
+        command = [sys.executable, "-m", "kvmesh.connectors", "--master", cluster.address]
+        return subprocess.run([*command, *namespaces], capture_output=True, text=True)
+
+    assert run(first, second).stdout == 'note: "(not set)" != "two\\nlines"\nrope.base: 1 != 2\n'
+    unknown = run(first, "nobody")
+    assert unknown.returncode == 1 and "kvmesh namespace list" in unknown.stderr
+
+
+@pytest.mark.parametrize("identity", ["", 7, ["a"]])
+def test_an_identity_must_be_a_name(cluster, connect, identity):
+    with pytest.raises(kvmesh.InvalidError, match="identity"):
+        connect(cluster.address, identity=identity)
 
 
 def test_engines_that_differ_miss_each_other_and_are_cleared_apart(cluster, connect):

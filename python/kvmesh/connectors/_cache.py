@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -73,6 +74,7 @@ class Cache:
         assert lookup_timeout is not None
         self.lookup_seconds = lookup_timeout.total_seconds()
         given.setdefault("timeout", os.environ.get("KVMESH_TIMEOUT") or _DEFAULT_TIMEOUT)
+        self.host: str = given.get("host") or os.environ.get("KVMESH_HOST") or socket.gethostname()
         self.client = Client(wait=False, **given)
         self._asking = self.client.with_options(timeout=lookup_timeout)
         self._probing = threading.Lock()

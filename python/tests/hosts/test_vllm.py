@@ -1,86 +1,85 @@
-import importlib.util
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The short suite, which CI runs: a plain hit, a hybrid hit, and misses for changed weights."""
+
+import shutil
 
 import pytest
 
 import kvmesh
-from support import PATIENCE, Processes
+from kvmesh.connectors import explain
+from vllm_engine import (
+    Engine,
+    EngineError,
+    connector,
+    in_child,
+    kill_after_lookup,
+    needs_vllm,
+    prompt,
+)
+from vllm_models import change_one_weight
 
-pytestmark = [
-    pytest.mark.timeout(1800),
-    pytest.mark.skipif(
-        importlib.util.find_spec("vllm") is None, reason="needs vLLM: run scripts/test-hosts"
-    ),
-]
-
-
-def run_engine(transfer, engine=None, environment=None, **options):
-    """Return the answers of a new vLLM process, and its log."""
-    job = json.dumps({"transfer": transfer, "engine": engine or {}, **options})
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("vllm_engine.py"), job],
-        env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (environment or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-6000:]
-    return json.loads(done.stdout.partition("ANSWERS")[2].splitlines()[0]), done.stdout
+pytestmark = needs_vllm
 
 
-def native(address):
-    return {
-        "kv_connector": "KvmeshConnector",
-        "kv_connector_module_path": "kvmesh.connectors.vllm",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"master": address, "lookup_timeout": PATIENCE},
-    }
+def test_equal_weights_hit_from_any_folder_and_a_dead_store_costs_a_recomputation(
+    pool, model, tmp_path
+):
+    elsewhere = shutil.copytree(model(), tmp_path / "elsewhere")
+    transfer = connector(pool.address)
+    tuned = {"max_model_len": 2048, "max_num_seqs": 4, "served_model_name": "other", "seed": 7}
+    with (
+        Engine(model(), transfer) as first,
+        Engine(f"{elsewhere}/", transfer, **tuned) as second,
+    ):
+        cached, tokens = first.generate()
+        assert cached == 0
+        assert second.generate() == (1024, tokens)
+        second.forget()
+        second.call(kill_after_lookup, pool.store.pid)
+        assert second.generate()[1] == tokens
+        assert "Recovered from KV load failure" in second.log
 
 
-def test_a_second_engine_hits_another_dtype_misses_and_a_dead_store_is_recomputed():
-    with Processes("256MiB") as cluster:
-        [first], _ = run_engine(native(cluster.address))
-        [other_dtype], _ = run_engine(native(cluster.address), {"dtype": "bfloat16"})
-        (second, after_fault), log = run_engine(
-            native(cluster.address), doomed_store=cluster.store.pid
-        )
-    assert [first["cached"], other_dtype["cached"], second["cached"]] == [0, 0, 1024]
-    assert first["tokens"] == second["tokens"] == after_fault["tokens"]
-    assert "Recovered from KV load failure: 1 request(s) rescheduled (1024 tokens" in log
+def test_a_model_with_recurrent_state_hits_in_each_turn(pool, model):
+    transfer, folder = connector(pool.address), model("qwen3.5")
+    with Engine(folder, transfer) as first, Engine(folder, transfer) as second:
+        turn = prompt(tokens=1500)
+        for writer, reader in ((first, second), (second, first)):
+            writer.generate(turn)
+            # A hit in the engine's own cache resumes from the same state, so it rounds alike.
+            resident = writer.generate(turn)
+            assert resident[0] > len(turn) // 2
+            reader.forget()
+            assert reader.generate(turn) == resident
+            turn += resident[1] + prompt(1, 1000)
 
 
-def test_vllms_own_mooncake_connector_hits_through_the_drop_in(tmp_path):
-    with kvmesh.LocalCluster("256MiB") as cluster:
-        config = {
-            "metadata_server": "P2PHANDSHAKE",
-            "master_server_address": cluster.address,
-            "protocol": "tcp",
-            "device_name": "",
-            "mode": "standalone-store",
-            "global_segment_size": 0,
-        }
-        (path := tmp_path / "mooncake.json").write_text(json.dumps(config))
-        environment = {"MOONCAKE_CONFIG_PATH": str(path)}
-        transfer = {"kv_connector": "MooncakeStoreConnector"}
-        [first], [second] = (run_engine(transfer, environment=environment)[0] for _ in range(2))
-    assert [first["cached"], second["cached"]] == [0, 1024]
-    assert first["tokens"] == second["tokens"]
+def test_other_weights_at_the_same_path_miss(pool, model, tmp_path):
+    folder, transfer = shutil.copytree(model(), tmp_path / "model"), connector(pool.address)
+    with Engine(folder, transfer) as first, kvmesh.Client(pool.address) as client:
+        first.generate()
+        in_child(change_one_weight, folder, "model.layers.0.mlp.down_proj.weight")
+        with (
+            Engine(folder, transfer) as changed,
+            Engine(folder, transfer, load_format="dummy") as dummy,
+        ):
+            for engine in (changed, dummy):
+                assert engine.generate()[0] == 0
+                assert list(explain(client, first.namespace, engine.namespace)) == ["weights"]
 
 
-def test_a_model_with_full_and_sliding_layers_hits_and_survives_a_dead_store():
-    layers = ["full_attention", "sliding_attention"] * 15
-    hybrid = {"hf_overrides": {"layer_types": layers, "sliding_window": 256}}
-    with Processes("256MiB") as cluster:
-        [first], _ = run_engine(native(cluster.address), hybrid)
-        with kvmesh.Client(cluster.address) as client:
-            # Eight blocks of 128 tokens, in each of two block tables.
-            assert client.status()["objects"] == 16
-        (second, after_fault), _ = run_engine(
-            native(cluster.address), hybrid, doomed_store=cluster.store.pid
-        )
-    assert [first["cached"], second["cached"]] == [0, 1024]
-    assert first["tokens"] == second["tokens"] == after_fault["tokens"]
+def rename_a_field_of_requests():
+    from vllm.v1.request import Request
+
+    create = Request.__init__
+
+    def create_and_rename(self, *arguments, **named):
+        create(self, *arguments, **named)
+        self.preemptions = vars(self).pop("num_preemptions")
+
+    Request.__init__ = create_and_rename
+
+
+def test_a_version_that_lacks_something_is_refused_at_the_start(pool, model):
+    engine = Engine(model(), connector(pool.address), prepare=rename_a_field_of_requests)
+    with engine, pytest.raises(EngineError, match=r"lacks Request\.num_preemptions.*0\.35"):
+        engine.started()

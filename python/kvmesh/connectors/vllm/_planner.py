@@ -1,231 +1,320 @@
-"""The scheduler's half: lookups, and which blocks to load and save."""
+"""The scheduler's half: which blocks to load and save. Nothing here waits for the network."""
 
-import itertools
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
-import vllm
-from vllm.platforms import current_platform
-from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
-
-from kvmesh._native import Lookup
-from kvmesh.connectors._cache import Cache
-from kvmesh.connectors.vllm._jobs import Jobs, Run, SavesDone, block_key
+from kvmesh._workers import Workers
+from kvmesh.connectors._cache import Cache, log
+from kvmesh.connectors.vllm import _internals
+from kvmesh.connectors.vllm._internals import Engine, Request
+from kvmesh.connectors.vllm._lookups import Finder, Hit, Names
+from kvmesh.connectors.vllm._messages import Job, Layout, Report, Run, Step
+from kvmesh.connectors.vllm._metrics import Recorder
+from kvmesh.connectors.vllm._versions import Version, Versions
 from kvmesh.errors import InvalidError
 
-# The block tables whose blocks hold the KV of their own tokens and nothing else.
-_SUPPORTED = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
+_LOOKUP_THREADS = 4
 # vLLM asks about a waiting request at every step, and each lookup counts as a use.
 _ANSWER_SECONDS = 1.0
+# How long a request that needs a block waits for saves, before vLLM preempts another.
+_SAVE_GRACE_SECONDS = 0.1
+_IDLE_SECONDS = 0.0002
+
+
+class _Search(NamedTuple):
+    answer: Future[Hit]
+    version: Version
+    deadline: float
 
 
 @dataclass
 class _Progress:
-    request: Any
-    hold: Lookup | None = None
-    hit: range = range(0)
-    """The tokens that the last lookup found."""
-    answered_at: float = -math.inf
+    request: Request
+    save_limit: float
+    hashes: list[bytes] = field(default_factory=list)
+    search: _Search | None = None
+    hit: Hit | None = None
+    version: Version | None = None
+    """That of `hit`, and once the request runs, that of its blocks. None if they are in doubt."""
+    local_tokens: int | None = None
+    """What vLLM's own cache had, when it last asked."""
+    loaded: range = range(0)
+    sources: Counter[str] = field(default_factory=Counter)
+    # A preemption starts a request over, so these hold its number of preemptions at the time.
     loaded_in_run: int | None = None
-    """The request's number of preemptions at its last load."""
+    started_in_run: int | None = None
     saved_tokens: int = 0
+    deferred_blocks: int = 0
 
 
-@dataclass
-class _Save:
-    blocks: list[Any]
-    workers_left: int
-
-
-def _namespace(cache: Cache, config: Any, kv_config: Any, block_tokens: list[int]) -> str:
-    model, parallel = config.model_config, config.parallel_config
-    architecture = model.hf_config.to_dict()
-    architecture.pop("transformers_version", None)
-    return cache.namespace(
-        "vllm",
-        model.model,
-        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision,
-        architecture=architecture,
-        dtypes=[model.dtype, model.quantization, config.cache_config.cache_dtype],
-        layout=[kv_config.kv_cache_layout, block_tokens, config.attention_config.backend],
-        build=[vllm.__version__, current_platform.device_type],
-        draft=config.speculative_config and config.speculative_config.model,
-        ranks=[
-            parallel.tensor_parallel_size,
-            parallel.pipeline_parallel_size,
-            parallel.prefill_context_parallel_size,
-            parallel.decode_context_parallel_size,
-        ],
-    )
+class _Saving(NamedTuple):
+    serial: int
+    blocks: list[int]
+    since: float
 
 
 class Planner:
     """Keeps loads' objects held, and saves' blocks referenced, until the workers report."""
 
-    def __init__(self, cache: Cache, config: Any, kv_config: Any) -> None:
-        self._cache, self._config, self._kv_config = cache, config, kv_config
-        self._step_tokens, self._hash_tokens = resolve_kv_cache_block_sizes(kv_config, config)
-        self._workers: int = config.parallel_config.world_size
-        self._ranks_per_shard: int = kv_config.kv_tp_replicas
-        self._requests: dict[str, _Progress] = {}
-        self._loads: dict[str, list[Run]] = {}
-        self._saves: dict[int, _Save] = {}
-        self._serials = itertools.count()
-        self._blocks_in_saves = 0
-
-    def bind(self, manager: Any) -> None:
-        """Learn the block tables, and refuse those whose blocks cannot be copied as they are."""
-        tables = manager.coordinator.single_type_managers
-        kinds = [type(table).__name__ for table in tables]
-        cacheable = len(self._kv_config.prefix_cacheable_group_ids) == len(tables)
-        if not cacheable or not _SUPPORTED.issuperset(kinds):
+    def __init__(self, cache: Cache, engine: Engine, config: Any, recorder: Recorder) -> None:
+        self._cache, self._engine, self._recorder = cache, engine, recorder
+        self._saves_blocks: bool = config.kv_transfer_config.is_kv_producer
+        parallel = config.parallel_config
+        # Only with plain attention are the blocks before a failed one of any use by themselves.
+        is_plain = [table.kind for table in engine.tables] == ["full"]
+        layouts: list[Layout] = engine.call_workers("layout", is_plain)
+        if len(layouts) != parallel.world_size:
             raise InvalidError(
-                f"KvmeshConnector handles full, sliding-window and chunked attention, and this "
-                f"model has {kinds}; use vLLM's MooncakeStoreConnector on kvmesh's drop-in"
+                "KvmeshConnector needs one scheduler for all ranks; "
+                "choose a --distributed-executor-backend other than external_launcher"
             )
-        self._manager = manager
-        self._block_tokens: list[int] = [table.block_size for table in tables]
-        self._namespace = _namespace(self._cache, self._config, self._kv_config, self._block_tokens)
-        self._space = self._cache.space(self._namespace)
+        self._ranks: int = parallel.world_size // parallel.pipeline_parallel_size
+        parts = list(dict.fromkeys(part for layout in layouts for part in layout.parts))
+        heads = getattr(config.model_config.hf_text_config, "num_attention_heads", 1)
+        self._finder = Finder(engine, parts, self._ranks, heads, cache.host)
+        self._versions = Versions(cache, engine, config, layouts)
+        self._searchers = Workers("kvmesh-lookup", _LOOKUP_THREADS)
+        self._requests: dict[str, _Progress] = {}
+        self._loads: dict[str, Job] = {}
+        self._saving: deque[_Saving] = deque()
+        self._saved_through = dict.fromkeys(range(len(layouts)), 0)
+        self._serial = self._blocks_in_saves = 0
+        self._is_awaited = self._has_warned = False
+        self.after_worker_call = self._versions.after_worker_call
+        self.after_adapter_call = self._versions.check_adapter_again
+        self.after_reset = self._versions.after_reset
+        self.after_resume = self._versions.after_resume
 
-    def _hash(self, request: Any, tokens: int) -> str:
-        """The hash of the request's first `tokens`."""
-        return bytes(request.block_hashes[tokens // self._hash_tokens - 1]).hex()
+    def _names(self, progress: _Progress, version: Version) -> Names:
+        hashes = _internals.block_hashes(progress.request, progress.hashes)
+        return Names(version.prefix, hashes, self._engine.hash_tokens)
 
-    def _whole_blocks(self, request: Any, tokens: int) -> int:
-        """As many of the first `tokens` as fill hashed blocks in every table."""
-        tokens = min(tokens, len(request.block_hashes) * self._hash_tokens)
-        return int(tokens - tokens % self._step_tokens)
+    def _whole_blocks(self, tokens: float) -> int:
+        """As many of the first `tokens` as fill blocks in every table."""
+        return int(tokens - tokens % self._engine.step_tokens)
 
-    def _progress(self, request: Any) -> _Progress:
-        if request.request_id not in self._requests:
-            self._requests[request.request_id] = _Progress(request)
-        return self._requests[request.request_id]
+    def add(self, request: Request) -> None:
+        """Start a new request's lookup, so that the answer may be there when vLLM asks."""
+        # A streaming request may later drop tokens whose hashes it keeps.
+        limit = request.num_prompt_tokens if request.resumable else math.inf
+        progress = self._requests[request.request_id] = _Progress(request, limit)
+        if (adapter := request.lora_request) is not None and adapter.load_inplace:
+            self._versions.check_adapter_again(adapter.lora_int_id)
+        if _internals.may_load(request) and (version := self._versions.known(adapter)):
+            self._start_search(progress, version, 0)
 
-    def look_up(self, request: Any, computed: int) -> int:
-        """Return how many tokens after the first `computed` can be loaded."""
-        progress = self._progress(request)
-        # A request that is back after a load lost it, and would find the same blocks again.
-        if progress.loaded_in_run == request.num_preemptions or request.skip_reading_prefix_cache:
-            return 0
-        fresh = time.monotonic() - progress.answered_at < _ANSWER_SECONDS
-        if not fresh or progress.hit.start != computed:
-            progress.hold, tokens = self._find(request, computed)
-            progress.hit, progress.answered_at = (
-                range(computed, computed + tokens),
-                time.monotonic(),
-            )
-        return len(progress.hit)
-
-    def _find(self, request: Any, computed: int) -> tuple[Lookup | None, int]:
-        step = self._step_tokens
+    def _start_search(self, progress: _Progress, version: Version, first: int) -> None:
+        names = self._names(progress, version)
         # The last token must be computed, for its logits.
-        firsts = range(computed, self._whole_blocks(request, request.num_tokens - 1), step)
-        shards = range(self._workers // self._ranks_per_shard)
-        keys = [
-            block_key(block_hash, table, shard)
-            for first in firsts
-            for table, tokens in enumerate(self._block_tokens)
-            for end in range(first + tokens, first + step + 1, tokens)
-            for block_hash in [self._hash(request, end)]
-            for shard in shards
-        ]
-        if not keys or (hold := self._space.lookup(keys)) is None:
-            return None, 0
-        steps = hold.prefix // (len(keys) // len(firsts))
-        if self._config.speculative_config is not None:
-            # A draft model's KV in the last block depends on the token after it.
-            steps = max(0, steps - 1)
-        return hold, steps * step
-
-    def admit(self, request: Any, tables: Sequence[Sequence[Any]], external_tokens: int) -> None:
-        """Note that a request got its blocks, and plan the load that vLLM has agreed to."""
-        progress = self._progress(request)
-        if external_tokens == 0:
-            progress.hold = None
+        tokens = range(
+            first, self._whole_blocks(min(progress.request.num_tokens - 1, names.tokens))
+        )
+        if not tokens or not self._cache.is_up:
+            progress.hit, progress.version = Hit(first, first, first), version
             return
-        tokens = range(progress.hit.start, progress.hit.start + external_tokens)
-        self._loads[request.request_id] = self._runs(request, tables, tokens)
-        progress.loaded_in_run, progress.saved_tokens = request.num_preemptions, tokens.stop
-        progress.answered_at = -math.inf
+        names = names._replace(hashes=list(names.hashes))
+        answer = self._searchers.submit(partial(self._search, version.namespace, names, tokens))
+        progress.search = _Search(answer, version, time.monotonic() + self._cache.lookup_seconds)
 
-    def _runs(self, request: Any, tables: Sequence[Sequence[Any]], tokens: range) -> list[Run]:
+    def _search(self, namespace: str, names: Names, tokens: range) -> Hit:
+        with self._recorder.timing("lookup"):
+            try:
+                hit = self._finder.find(self._cache.space(namespace), names, tokens)
+            except Exception:
+                log.exception("a kvmesh lookup failed")
+                hit = Hit(tokens.start, tokens.start, tokens.start, failed=True)
+        self._recorder.count("failures", "lookup", hit.failed)
+        return hit
+
+    def look_up(self, request: Request, computed: int) -> int | None:
+        """Return how many tokens after the first `computed` can be loaded, or None for not yet."""
+        progress = self._requests[request.request_id]
+        is_first_question, progress.local_tokens = progress.local_tokens is None, computed
+        progress.loaded = range(0)
+        # A request that is back after a load lost it, and would find the same blocks again.
+        if progress.loaded_in_run == request.num_preemptions or not _internals.may_load(request):
+            return 0
+        is_complete = computed >= self._whole_blocks(request.num_tokens - 1)
+        if is_complete or (version := self._versions.current(request.lora_request)) is None:
+            return 0
+        if (search := progress.search) is not None and search.answer.done():
+            progress.search, progress.version = None, search.version
+            progress.hit = search.answer.result()
+        hit = progress.hit
+        is_old = hit is None or time.monotonic() - hit.found_at > _ANSWER_SECONDS
+        fits = hit and progress.version is version and hit.start <= computed <= hit.reach
+        # An old answer serves while it is renewed, or other requests would overtake this one.
+        if not fits or (is_old and is_first_question):
+            progress.hit = None
+        if progress.search is None and (progress.hit is None or is_old):
+            self._start_search(progress, version, computed)
+        if progress.hit is not None:
+            return max(0, progress.hit.stop - computed)
+        if progress.search is None or time.monotonic() > progress.search.deadline:
+            return 0
+        self._is_awaited = True
+        return None
+
+    def admit(self, request: Request, external_tokens: int) -> None:
+        """Note that a request got its blocks, and plan the load that vLLM has agreed to."""
+        progress = self._requests[request.request_id]
+        hit, version, progress.search = progress.hit, progress.version, None
+        if external_tokens == 0 or hit is None or version is None:
+            progress.hit = None
+            return
+        first = progress.local_tokens or 0
+        tokens = progress.loaded = range(first, first + external_tokens)
+        progress.loaded_in_run = request.num_preemptions
+        names, runs = self._names(progress, version), []
+        for stored, ranks in hit.segments:
+            wanted = range(max(tokens.start, stored.start), min(tokens.stop, stored.stop))
+            runs += self._runs(request, names, wanted, ranks, states=False)
+        last_block = range(tokens.stop - self._engine.step_tokens, tokens.stop)
+        runs += self._runs(request, names, last_block, hit.state_ranks, states=True)
+        self._versions.use(request.lora_request, version)
+        job = self._loads[request.request_id] = version.job(runs)
+        if request.lora_request is not None and request.lora_request.load_inplace:
+            # The workers will replace their copy before they run this request.
+            job.adapter_id = None
+        progress.sources = hit.tokens_by_source(tokens)
+        for source, count in progress.sources.items():
+            self._recorder.count("hit_tokens", source, count)
+
+    def sources(self, request: Request) -> Counter[str]:
+        """Where the tokens of a request's load come from."""
+        return self._requests[request.request_id].sources
+
+    def _runs(
+        self, request: Request, names: Names, tokens: range, ranks: int, *, states: bool
+    ) -> list[Run]:
         runs = []
-        for table, (blocks, size) in enumerate(zip(tables, self._block_tokens, strict=True)):
-            # Blocks that have slid out of a window are null.
-            kept = [
-                at
-                for at in range(tokens.start // size, tokens.stop // size)
-                if not blocks[at].is_null
-            ]
+        for table, (kind, size) in enumerate(self._engine.tables):
+            if (kind == "state") != states:
+                continue
+            positions = range(tokens.start // size, tokens.stop // size)
+            blocks = self._engine.block_ids(request.request_id, table, positions)
+            kept = {at: it for at, it in zip(positions, blocks, strict=True) if it is not None}
             if kept:
-                hashes = [self._hash(request, (at + 1) * size) for at in kept]
-                parent = self._hash(request, kept[0] * size) if kept[0] > 0 else None
-                runs.append(Run(table, hashes, [blocks[at].block_id for at in kept], parent))
+                parent = names.at(min(kept) * size) if min(kept) > 0 else None
+                block_names = [names.at((at + 1) * size) for at in kept]
+                runs.append(Run(table, ranks, block_names, list(kept.values()), parent))
         return runs
 
-    def jobs(self, scheduled: Mapping[str, int]) -> Jobs:
-        """Return this step's jobs, given the tokens that it computes for each request."""
+    def step(
+        self, scheduled: Mapping[str, int], states: Mapping[str, list[tuple[int, int, int]]]
+    ) -> Step:
+        """Return a step's jobs, given the tokens that it computes and the states that it leaves."""
         loads, self._loads = self._loads, {}
-        saves = {}
-        if self._config.kv_transfer_config.is_kv_producer:
-            for request_id, tokens in scheduled.items():
-                if runs := self._next_to_save(self._requests[request_id], tokens):
-                    saves[self._keep_blocks(runs)] = runs
-        return Jobs(self._namespace, self._ranks_per_shard, loads, saves)
+        saves = []
+        if scheduled:
+            self._versions.before_step()
+        elif self._is_awaited:
+            # With nothing to run, vLLM may loop at once, and lookups need the GIL.
+            time.sleep(_IDLE_SECONDS)
+        self._is_awaited = False
+        for request_id, tokens in scheduled.items() if self._saves_blocks else ():
+            if job := self._next_save(self._requests[request_id], tokens, states.get(request_id)):
+                saves.append(job)
+        if saves:
+            self._serial += 1
+            blocks = [block for job in saves for block in job.blocks]
+            self._engine.retain(blocks)
+            self._saving.append(_Saving(self._serial, blocks, time.monotonic()))
+        return Step(loads, saves, self._serial, is_idle=not scheduled)
 
-    def _next_to_save(self, progress: _Progress, scheduled: int) -> list[Run]:
+    def _start_run(self, progress: _Progress) -> None:
+        """Decide whether the blocks that a request now computes are fit for the pool."""
+        request, loaded = progress.request, progress.loaded
+        progress.started_in_run = request.num_preemptions
+        version = progress.version if loaded else self._versions.current(request.lora_request)
+        is_own = version is not None and self._versions.use(request.lora_request, version)
+        reuses_local = request.num_computed_tokens not in (0, loaded.stop) or loaded.start > 0
+        progress.version = version if is_own or not reuses_local else None
+        progress.saved_tokens = min(loaded.stop, request.num_computed_tokens)
+        if version is not None and progress.version is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "vLLM's prefix cache has blocks from before the weights or an adapter changed, so "
+                "kvmesh saves nothing that builds on them; call reset_prefix_cache after a change"
+            )
+
+    def _next_save(
+        self, progress: _Progress, scheduled: int, states: list[tuple[int, int, int]] | None
+    ) -> Job | None:
         request = progress.request
-        # After a failed load or a preemption, what is computed again is saved again.
-        start = min(progress.saved_tokens, self._whole_blocks(request, request.num_computed_tokens))
-        stop = self._whole_blocks(request, request.num_computed_tokens + scheduled)
+        if progress.started_in_run != request.num_preemptions:
+            self._start_run(progress)
+        start, version = progress.saved_tokens, progress.version
+        stop = self._whole_blocks(min(request.num_computed_tokens + scheduled, progress.save_limit))
+        if stop <= start and not states:
+            return None
+        if version is None or not version.is_current:
+            progress.saved_tokens = stop
+            self._recorder.count("dropped_blocks", "changed", self._blocks(stop - start))
+            return None
         # A slow store must not keep more than half of vLLM's blocks from it.
-        if start == stop or self._blocks_in_saves > self._kv_config.num_blocks // 2:
-            progress.saved_tokens = start
-            return []
-        progress.saved_tokens = stop
-        tables = self._manager.get_blocks(request.request_id).blocks
-        return self._runs(request, tables, range(start, stop))
+        if self._blocks_in_saves > self._engine.total_blocks // 2:
+            progress.deferred_blocks = self._blocks(stop - start)
+            self._recorder.count("dropped_blocks", "backlog", len(states or ()))
+            return None
+        names = self._names(progress, version)
+        stop = self._whole_blocks(min(stop, names.tokens))
+        runs = self._runs(request, names, range(start, stop), self._ranks, states=False)
+        runs += [
+            Run(table, self._ranks, [names.at(tokens)], [block])
+            for table, block, tokens in states or ()
+            if tokens % self._engine.step_tokens == 0 and tokens <= stop
+            if tokens != progress.loaded.stop
+        ]
+        progress.saved_tokens, progress.deferred_blocks = max(start, stop), 0
+        job = version.job(runs)
+        self._blocks_in_saves += len(job.blocks)
+        return job if runs else None
 
-    def _keep_blocks(self, runs: list[Run]) -> int:
-        pool, serial = self._manager.block_pool, next(self._serials)
-        blocks = [pool.blocks[block] for run in runs for block in run.blocks]
-        pool.touch(blocks)
-        self._saves[serial] = _Save(blocks, self._workers)
-        self._blocks_in_saves += len(blocks)
-        return serial
+    def _blocks(self, tokens: int) -> int:
+        return sum(max(0, tokens) // size for kind, size in self._engine.tables if kind != "state")
 
-    def saves_ended(self, done: SavesDone) -> None:
+    def take_report(self, report: Report) -> None:
         """Give back the blocks of the saves that every worker has finished."""
-        for serial, workers in done.workers.items():
-            save = self._saves[serial]
-            save.workers_left -= workers
-            if save.workers_left == 0:
-                del self._saves[serial]
-                self._blocks_in_saves -= len(save.blocks)
-                # vLLM evicts in this order, and a prompt's end is worth least.
-                self._manager.block_pool.free_blocks(reversed(save.blocks))
+        self._versions.adapters_changed(report.adapters)
+        for rank, serial in report.saved_through.items():
+            self._saved_through[rank] = max(serial, self._saved_through[rank])
+        while self._saving and self._saving[0].serial <= min(self._saved_through.values()):
+            blocks = self._saving.popleft().blocks
+            self._blocks_in_saves -= len(blocks)
+            self._engine.release(blocks)
+
+    def before_reset(self) -> None:
+        """End the saves under way, as their blocks would make a reset, pause or sleep fail."""
+        if self._saving:
+            for report in self._engine.call_workers("finish_saves"):
+                self.take_report(report)
 
     def loads_ended(self, request_ids: Iterable[str]) -> None:
         """Release their holds."""
         for request_id in self._requests.keys() & request_ids:
-            self._requests[request_id].hold = None
+            self._requests[request_id].hit = None
 
     def forget(self, request_id: str) -> None:
-        """Drop a finished request, and its hold."""
-        self._requests.pop(request_id, None)
+        """Drop a finished request, and its holds."""
+        if (progress := self._requests.pop(request_id, None)) is not None:
+            self._recorder.count("dropped_blocks", "backlog", progress.deferred_blocks)
 
     @property
     def is_saving(self) -> bool:
         """Whether any save is unreported."""
-        return bool(self._saves)
+        return bool(self._saving)
 
-    def clear(self) -> bool:
-        """Remove this model's blocks from the store, and say whether they are gone."""
-        return not self.is_saving and self._space.clear()
+    @property
+    def frees_blocks_soon(self) -> bool:
+        """Whether a save is under way that is not late."""
+        return self.is_saving and time.monotonic() - self._saving[0].since < _SAVE_GRACE_SECONDS
 
     def close(self) -> None:
         """Disconnect."""

@@ -1,0 +1,357 @@
+"""All that the connector needs of vLLM beyond its connector interface.
+
+These parts change between releases without notice. Each is checked when the engine starts, so that
+a version which lacks one is refused then, and does not fail on some later request.
+"""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import inspect
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import vllm
+
+from kvmesh.errors import InvalidError
+
+TESTED_VERSIONS = "0.32 and 0.35"
+
+_KINDS: dict[str, Literal["full", "window", "state"]] = {
+    "FullAttentionManager": "full",
+    "SlidingWindowManager": "window",
+    "ChunkedLocalAttentionManager": "window",
+    "MambaManager": "state",
+}
+_PROCESSOR_FILES = ("processor_config.json", "video_preprocessor_config.json")
+
+
+def _refusal(missing: str) -> InvalidError:
+    return InvalidError(
+        f"KvmeshConnector cannot run on vLLM {vllm.__version__}, which lacks {missing}; "
+        f"it is tested with vLLM {TESTED_VERSIONS}, so install one of those or a newer kvmesh"
+    )
+
+
+def require(owner: Any, names: Iterable[str] | str) -> None:
+    """Refuse to start unless `owner` has these dotted attributes. `a|b` needs only one."""
+    fields = (
+        {it.name for it in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else ()
+    )
+
+    def has(name: str) -> bool:
+        try:
+            operator.attrgetter(name)(owner)
+        except AttributeError:
+            return name in fields
+        return True
+
+    for name in names.split() if isinstance(names, str) else names:
+        if not any(map(has, name.split("|"))):
+            raise _refusal(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+
+
+def imported(module: str, name: str) -> Any:
+    """Import from `vllm.{module}`, or refuse to start."""
+    try:
+        return getattr(importlib.import_module(f"vllm.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise _refusal(f"vllm.{module}.{name}") from error
+
+
+def _creator(kind: type) -> Any:
+    """The object that is making the connector. vLLM passes neither its engine nor its worker."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(owner := frame.f_locals.get("self"), kind):
+            return owner
+        frame = frame.f_back
+    raise _refusal(f"a {kind.__name__} that creates the connector")
+
+
+def _intercept(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+    """Send one object's calls of a method to `handler`, with the original as first argument."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(functools.partial(handler, original)))
+
+
+class Adapter(Protocol):
+    """What is used of a `LoRARequest`."""
+
+    lora_int_id: int
+    lora_name: str
+    lora_path: str
+    load_inplace: bool
+
+
+class Request(Protocol):
+    """What is used of a `Request`, outside this module."""
+
+    request_id: str
+    num_tokens: int
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    num_preemptions: int
+    resumable: bool
+    lora_request: Adapter | None
+
+
+def may_load(request: Any) -> bool:
+    """Whether a request can skip tokens. One that scores its prompt cannot."""
+    skips = getattr(request, "skip_reading_external_kv", None)
+    return not (request.skip_reading_prefix_cache if skips is None else skips)
+
+
+def block_hashes(request: Any, known: list[bytes]) -> Sequence[bytes]:
+    """A request's block hashes. vLLM's own include an adapter's name and path, so such a request
+    is hashed again without them, and `known` keeps those hashes between calls."""
+    if request.lora_request is not None:
+        request = copy.copy(request)
+        request.lora_request, request.block_hashes = None, known
+        request.update_block_hashes()
+    return request.block_hashes  # type: ignore[no-any-return]
+
+
+def step_contents(step: Any) -> tuple[dict[str, int], dict[str, list[tuple[int, int, int]]]]:
+    """By request, the tokens that a step computes, and the recurrent states that it leaves for
+    good: each with its table, its block and the number of tokens before it."""
+    return step.num_scheduled_tokens, step.kv_connector_block_state.boundary_state_offloads
+
+
+def hit_sources(tokens: dict[str, int]) -> dict[Any, int]:
+    """Key counts by vLLM's `CacheHitSource`."""
+    source = imported("v1.metrics.cache_hit_source", "CacheHitSource")
+    return {source(name): count for name, count in tokens.items()}
+
+
+def check_interface(base: type) -> None:
+    """Refuse a vLLM that would silently never call a hook on which correctness rests."""
+    require(base, "bind_kv_cache_manager on_new_request bind_connector_metadata")
+    require(base, "get_transfer_results get_block_ids_with_load_errors has_pending_push_work")
+    require(base, "build_connector_worker_meta update_connector_output")
+    hit_sources(dict.fromkeys(("host", "p2p", "disk", "external_unspecified"), 0))
+
+
+class Table(NamedTuple):
+    """A block table. A `state` block holds the recurrent state after its last token."""
+
+    kind: Literal["full", "window", "state"]
+    block_tokens: int
+
+
+class Observer(Protocol):
+    """Hears of what an engine does between steps."""
+
+    def after_worker_call(self, method: str) -> None:
+        """The user has run something on the workers, which may have changed the weights."""
+
+    def after_adapter_call(self, adapter_id: int) -> None:
+        """The user has added or removed an adapter."""
+
+    def before_reset(self) -> None:
+        """The prefix cache is about to be emptied, which fails while any block is in use."""
+
+    def after_reset(self, emptied: bool) -> None:
+        """The user has tried to empty the prefix cache, as one does after changing weights."""
+
+    def after_resume(self) -> None:
+        """A pause or a sleep has ended."""
+
+
+class Engine:
+    """The engine core, as the scheduler's half of the connector sees it."""
+
+    def __init__(self, config: Any, kv_config: Any, manager: Any, channel: str) -> None:
+        self._core = core = _creator(imported("v1.engine.core", "EngineCore"))
+        self._manager, self._channel = manager, channel
+        self._check(kv_config)
+        sizes = imported("v1.core.kv_cache_utils", "resolve_kv_cache_block_sizes")
+        self.step_tokens, self.hash_tokens = sizes(kv_config, config)
+        self.total_blocks: int = kv_config.num_blocks
+        self.tables = [_table(it) for it in manager.coordinator.single_type_managers]
+        if not self.tables or len(kv_config.prefix_cacheable_group_ids) != len(self.tables):
+            raise InvalidError("KvmeshConnector needs a model whose whole KV cache can be reused")
+        # A draft model's KV depends on the next token, which only newer versions put in the hash.
+        hashes_ahead = getattr(config, "num_hash_lookahead_tokens", 0) > 0
+        self.last_block_is_unsafe = config.speculative_config is not None and not hashes_ahead
+        self._executor = core.model_executor
+
+    def _check(self, kv_config: Any) -> None:
+        require(self._core, "collective_rpc add_lora remove_lora reset_prefix_cache")
+        require(self._core, "resume_scheduler model_executor.collective_rpc")
+        require(self._core, "model_executor.is_sleeping")
+        require(kv_config, "num_blocks prefix_cacheable_group_ids")
+        require(self._manager, "coordinator.single_type_managers get_blocks")
+        require(self._manager.block_pool, "blocks touch free_blocks")
+        require(self._manager.block_pool.blocks[0], "block_id is_null")
+        require(imported("v1.core.sched.interface", "SchedulerInterface"), "get_request_counts")
+        output = functools.partial(imported, "v1.core.sched.output")
+        require(output("SchedulerOutput"), "num_scheduled_tokens kv_connector_block_state")
+        require(output("KVConnectorBlockState"), "boundary_state_offloads")
+        reply = imported("v1.outputs", "KVConnectorOutput")
+        require(reply, "finished_recving failed_recving kv_connector_worker_meta")
+        require(imported("lora.request", "LoRARequest"), Adapter.__annotations__)
+        request = imported("v1.request", "Request")("probe", [0], vllm.SamplingParams(), None)
+        require(request, [*Request.__annotations__, "block_hashes", "update_block_hashes"])
+        require(request, "skip_reading_external_kv|skip_reading_prefix_cache")
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether any of the workers' GPU memory is unmapped."""
+        return bool(self._executor.is_sleeping)
+
+    def call_workers(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method of every worker's half, after the steps that they have been sent."""
+        return list(self._executor.collective_rpc(self._channel, args=(method, *arguments)))
+
+    def block_ids(self, request_id: str, table: int, positions: range) -> list[int | None]:
+        """A request's blocks. None stands for one that has slid out of the attention window."""
+        blocks = self._manager.get_blocks(request_id).blocks[table]
+        return [None if blocks[at].is_null else blocks[at].block_id for at in positions]
+
+    def retain(self, block_ids: Sequence[int]) -> None:
+        """Keep blocks from being reused."""
+        pool = self._manager.block_pool
+        pool.touch([pool.blocks[block] for block in block_ids])
+
+    def release(self, block_ids: Sequence[int]) -> None:
+        """Undo `retain`. vLLM will evict them from the last to the first."""
+        pool = self._manager.block_pool
+        pool.free_blocks([pool.blocks[block] for block in reversed(block_ids)])
+
+    def observe(self, observer: Observer) -> None:
+        """Report the calls that vLLM does not pass on to connectors."""
+        core = self._core
+
+        def worker_call(call: Any, method: Any, *arguments: Any, **options: Any) -> Any:
+            try:
+                return call(method, *arguments, **options)
+            finally:
+                observer.after_worker_call(method if isinstance(method, str) else "")
+
+        def adapter_call(call: Any, adapter: Any) -> Any:
+            observer.after_adapter_call(getattr(adapter, "lora_int_id", adapter))
+            return call(adapter)
+
+        def reset(call: Any, reset_running_requests: bool = False, *rest: Any, **named: Any) -> Any:
+            if reset_running_requests or core.scheduler.get_request_counts()[0] == 0:
+                observer.before_reset()
+            emptied = call(reset_running_requests, *rest, **named)
+            observer.after_reset(emptied)
+            return emptied
+
+        def resume(call: Any) -> Any:
+            observer.after_resume()
+            return call()
+
+        _intercept(core, "collective_rpc", worker_call)
+        _intercept(core, "add_lora", adapter_call)
+        _intercept(core, "remove_lora", adapter_call)
+        _intercept(core, "reset_prefix_cache", reset)
+        _intercept(core, "resume_scheduler", resume)
+
+
+def _table(manager: Any) -> Table:
+    require(manager, "block_size")
+    if (kind := _KINDS.get(type(manager).__name__)) is None:
+        raise InvalidError(
+            f"KvmeshConnector cannot store the blocks of {type(manager).__name__}; for this model, "
+            "use vLLM's MooncakeStoreConnector on kvmesh's drop-in"
+        )
+    if kind == "state":
+        require(manager, "prefix_caching|mamba_cache_mode")
+        mode = getattr(manager, "mamba_cache_mode", None)
+        if not getattr(manager, "prefix_caching", mode == "align"):
+            raise InvalidError(
+                "KvmeshConnector needs vLLM to keep recurrent states: pass "
+                "--enable-prefix-caching, and on vLLM 0.32 also --mamba-cache-mode align"
+            )
+    return Table(kind, manager.block_size)
+
+
+def environment() -> dict[str, str]:
+    """Those of vLLM's variables that are set."""
+    known = imported("envs", "environment_variables")
+    return {name: value for name, value in os.environ.items() if name in known}
+
+
+def processor_settings(model_config: Any) -> dict[str, Any]:
+    """The files that turn media into a model's input, and that vLLM's settings do not include."""
+    read = imported("transformers_utils.repo_utils", "get_hf_file_to_dict")
+    return {
+        name: read(name, model_config.model, model_config.revision) for name in _PROCESSOR_FILES
+    }
+
+
+class CacheLayer(NamedTuple):
+    """A layer's module, its `KVCacheSpec`, and its cache with blocks as the first dimension."""
+
+    name: str
+    module: Any
+    spec: Any
+    cache: Any
+
+
+class Worker:
+    """A worker, as its half of the connector sees it."""
+
+    def __init__(self, config: Any, kv_config: Any) -> None:
+        self._worker = worker = _creator(imported("v1.worker.worker_base", "WorkerBase"))
+        self._config, self._kv_config = config, kv_config
+        require(worker, "get_model get_draft_model model_runner")
+        require(config, "compilation_config.static_forward_context")
+        require(config.parallel_config, "rank world_size pipeline_parallel_size")
+        require(kv_config, "num_blocks kv_cache_groups")
+        for group in kv_config.kv_cache_groups:
+            require(group, "layer_names kv_cache_specs|kv_cache_spec")
+        self._group_blocks = imported("v1.kv_cache_interface", "group_kernel_blocks")
+        self.platform: str = type(imported("platforms", "current_platform")).__name__
+        parallel = config.parallel_config
+        self.rank: int = parallel.rank % parallel.world_size
+        self.ranks_per_stage: int = parallel.world_size // parallel.pipeline_parallel_size
+        self._adapters = None
+        if config.lora_config is not None:
+            require(worker.model_runner, "lora_manager._load_adapter lora_manager.list_adapters")
+            self._adapters = worker.model_runner.lora_manager
+
+    def serve(self, channel: str, half: object) -> None:
+        """Let `Engine.call_workers` reach the methods of `half`."""
+        setattr(self._worker, channel, lambda method, *rest: getattr(half, method)(*rest))
+
+    def models(self) -> dict[str, Any]:
+        """The model, and any draft model."""
+        models = {"model": self._worker.get_model(), "draft": self._worker.get_draft_model()}
+        return {name: model for name, model in models.items() if model is not None}
+
+    def tables(self, caches: dict[str, Any]) -> list[list[CacheLayer]]:
+        """This worker's layers in each block table."""
+        modules = self._config.compilation_config.static_forward_context
+
+        def layer(group: Any, name: str) -> CacheLayer:
+            holder = getattr(group, "kv_cache_spec", group)
+            spec = getattr(holder, "kv_cache_specs", {}).get(name, holder)
+            cache = self._group_blocks(caches[name], self._kv_config.num_blocks)
+            return CacheLayer(name, modules[name], spec, cache)
+
+        groups = self._kv_config.kv_cache_groups
+        return [[layer(group, name) for name in sorted(group.layer_names)] for group in groups]
+
+    def loaded_adapters(self) -> set[int]:
+        """The ids of the adapters in this worker's memory."""
+        return set() if self._adapters is None else set(self._adapters.list_adapters())
+
+    def observe_adapters(self, loaded: Callable[[int, Any], None]) -> Callable[[Adapter], Any]:
+        """Report each adapter that vLLM reads. The result reads one without installing it."""
+        if self._adapters is None:
+            return lambda _: None
+        read: Callable[[Adapter], Any] = self._adapters._load_adapter
+
+        def load(call: Any, request: Adapter) -> Any:
+            loaded(request.lora_int_id, adapter := call(request))
+            return adapter
+
+        _intercept(self._adapters, "_load_adapter", load)
+        return read
