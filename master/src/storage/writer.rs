@@ -68,7 +68,9 @@ impl DiskWriter {
 
     pub fn submit(&self, job: Job) {
         // The thread ends early only after it has reported a fault.
-        _ = self.jobs.as_ref().map(|jobs| jobs.send(job));
+        if let Some(jobs) = &self.jobs {
+            _ = jobs.send(job);
+        }
     }
 }
 
