@@ -40,7 +40,9 @@ def _declare(library: Any, signature: str) -> None:
 
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 for _line in (Path(__file__).parent / "operator_signatures.txt").read_text().splitlines():
-    _declare(_LIBRARY, _line)
+    # vLLM has Triton kernels for gated delta nets, which it uses if these are absent.
+    if "gdn_" not in _line:
+        _declare(_LIBRARY, _line)
 torch.ops._C.weak_ref_tensor = _alias_on_gpu
 torch.ops._C.get_cuda_view_from_cpu_tensor = _map_host_tensor
 if not hasattr(torch.accelerator, "empty_host_cache"):

@@ -1,6 +1,7 @@
 """What decides whether two engines share blocks: facts, which are hashed into a namespace."""
 
 import enum
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Set
@@ -43,9 +44,14 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(value)) if any(_fields(it) is not None for it in value) else None
     if isinstance(value, enum.Enum) or hasattr(value, "__qualname__") or hasattr(value, "tolist"):
         return None
-    if hasattr(value, "__dict__"):
-        return {"class": type(value), **vars(value)}
-    return None
+    if not hasattr(value, "__dict__"):
+        return None
+    # Whether a cached property is there depends only on whether anybody has asked for it yet.
+    return {"class": type(value)} | {
+        name: inner
+        for name, inner in vars(value).items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
 def _json_value(value: Any) -> Any:

@@ -75,7 +75,7 @@ def test_an_engine_in_the_callers_process_yields_the_gil_while_it_only_waits(poo
 def test_sleep_and_wake_keep_the_hits(pool, model, extensible):
     options = {"enable_extensible_kv_cache": extensible, "enable_sleep_mode": True}
     if extensible:
-        options |= {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 2048}
+        options |= {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1}
     with Engine(model("llama-bf16"), connector(pool.address), **options) as engine:
         engine.generate(wait=False)
         resident = engine.generate(wait=False)

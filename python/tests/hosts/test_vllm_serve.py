@@ -39,7 +39,7 @@ class Server:
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+                command, env=os.environ | variables, stdout=log, stderr=log, process_group=0
             )
 
     def __enter__(self):

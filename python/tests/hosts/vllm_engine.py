@@ -122,7 +122,7 @@ def forget(llm):
 
 
 def _serve(pipe, log, model, options, environment, prepare):
-    os.setsid()
+    os.setpgid(0, 0)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.update(environment)

@@ -287,10 +287,13 @@ def processor_settings(model_config: Any) -> dict[str, Any]:
 
 
 class CacheLayer(NamedTuple):
-    """A layer's module, its `KVCacheSpec`, and its cache with blocks as the first dimension."""
+    """A layer's module and the modules beside it, its `KVCacheSpec`, and its cache with blocks as
+    the first dimension."""
 
     name: str
     module: Any
+    siblings: list[Any]
+    backend: str
     spec: Any
     cache: Any
 
@@ -329,12 +332,20 @@ class Worker:
     def tables(self, caches: dict[str, Any]) -> list[list[CacheLayer]]:
         """This worker's layers in each block table."""
         modules = self._config.compilation_config.static_forward_context
+        parents = (parent for model in self.models().values() for parent in model.modules())
+        parent_of = {child: parent for parent in parents for child in parent.children()}
 
         def layer(group: Any, name: str) -> CacheLayer:
             holder = getattr(group, "kv_cache_spec", group)
             spec = getattr(holder, "kv_cache_specs", {}).get(name, holder)
             cache = self._group_blocks(caches[name], self._kv_config.num_blocks)
-            return CacheLayer(name, modules[name], spec, cache)
+            require(module := modules[name], "get_attn_backend")
+            require(spec, "block_size num_heads")
+            # With LoRA switched on, a layer moves into a wrapper.
+            beside = parent_of[module].children() if module in parent_of else ()
+            siblings = [getattr(it, "base_layer", it) for it in beside]
+            backend = module.get_attn_backend().get_name()
+            return CacheLayer(name, module, siblings, backend, spec, cache)
 
         groups = self._kv_config.kv_cache_groups
         return [[layer(group, name) for name in sorted(group.layer_names)] for group in groups]

@@ -80,7 +80,7 @@ class Mover:
         self._tables[table] = (part, paged)
         self._facts[f"stage{self._stage}.table{table}"] = {
             "layers": _identity.digest({"names": [layer.name for layer in layers]}),
-            "backends": sorted({layer.module.get_attn_backend().get_name() for layer in layers}),
+            "backends": sorted({layer.backend for layer in layers}),
             "dtypes": sorted({str(layer.cache.dtype) for layer in layers}),
             "block_tokens": layers[0].spec.block_size,
             "run_bytes": paged.run_lengths(part.shards(self._ranks)),

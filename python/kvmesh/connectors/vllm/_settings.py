@@ -25,7 +25,8 @@ _MODEL = """
     generation_config override_generation_config logits_processors max_logprobs logprobs_mode
     masked_token_ids return_sampling_mask use_fp64_gumbel enable_trace_replay enable_prompt_embeds
     enable_sleep_mode sleep_* enable_nccl_comm_suspend enable_cumem_allocator checkpoint_*
-    io_processor_plugin renderer_num_workers spec_target_max_model_len
+    io_processor_plugin renderer_num_workers spec_target_max_model_len config_updated
+    _hf_config_revision _supports_multimodal_inputs_cache
     *._name_or_path *.name_or_path *._commit_hash *.transformers_version *.use_cache
 """
 _MULTIMODAL = """

@@ -31,9 +31,15 @@ def _conv_sections(module: Any) -> list[int]:
 
 
 def most_shards(layer: CacheLayer) -> int:
-    """How many different shards the layer's cache can have. Further ranks hold copies."""
+    """How many different shards the layer's cache can have. Further ranks hold copies.
+
+    Copies that go unnoticed make a block look larger, which changes the namespace.
+    """
     if getattr(layer.spec, "tp_replicated", False):
         return 1
+    for sibling in layer.siblings:
+        if getattr(sibling, "num_kv_head_replicas", 1) > 1 and layer.spec.num_heads == 1:
+            return int(sibling.total_num_kv_heads)
     return getattr(layer.spec, "max_tp_shards", None) or UNLIMITED
 
 
@@ -56,7 +62,7 @@ def cache_views(layer: CacheLayer) -> Iterator[Layer]:
 def _has_plain_heads(spec: Any) -> bool:
     """Some quantized formats keep a head's keys and values, or its scales, apart."""
     packing = (getattr(spec, name, 0) for name in ("num_head_slots", "state_content_bytes"))
-    return bool(getattr(spec, "max_tp_shards", None)) and all(it is None for it in packing)
+    return all(it is None for it in packing)
 
 
 def _readable_tensors(module: Any) -> dict[str, Any]:
