@@ -3,12 +3,25 @@
 use std::mem::ManuallyDrop;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use kvmesh_client::EmbeddedStore;
 use kvmesh_master::{Master, MasterConfig};
+use kvmesh_wire::ForkGuard;
 
 use crate::{Address, Client, ClientOptions, Error, ErrorKind, Result, Store, StoreConfig};
 
 fn cannot_start(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Invalid, cause)
+}
+
+struct ClientsStore {
+    _store: Store,
+    address: Address,
+}
+
+impl EmbeddedStore for ClientsStore {
+    fn address(&self) -> &Address {
+        &self.address
+    }
 }
 
 /// Connects a client that also lends memory, until it closes. Its first copies go to its own store,
@@ -18,7 +31,7 @@ pub fn connect_lending(options: &ClientOptions, store: StoreConfig) -> Result<(C
     let client = Client::connect(options)?;
     let store = Store::start(store).map_err(cannot_start)?;
     let address = store.wait_until_joined(options.timeout).map_err(cannot_start)?;
-    client.attach(store, &address);
+    client.attach(ClientsStore { _store: store, address: address.clone() });
     Ok((client, address))
 }
 
@@ -27,8 +40,8 @@ pub fn connect_lending(options: &ClientOptions, store: StoreConfig) -> Result<(C
 pub struct LocalCluster {
     address: Address,
     /// The store comes first, so that it leaves before the master stops.
-    nodes: Option<(Store, Master)>,
-    process: u32,
+    servers: Option<(Store, Master)>,
+    fork: ForkGuard,
 }
 
 impl LocalCluster {
@@ -40,14 +53,14 @@ impl LocalCluster {
     /// Starts a cluster that has `memory` bytes, with the token and host name of `options`.
     pub fn start_with(memory: u64, options: &ClientOptions) -> Result<Self> {
         let mut config = MasterConfig::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into());
-        config.trust = options.trust.clone();
+        (config.trust, config.busy_poll) = (options.trust.clone(), options.busy_poll);
         let master = Master::start(config).map_err(cannot_start)?;
         let address = master.address();
         let mut config = StoreConfig::new(address.clone().into(), memory);
         (config.trust, config.host) = (options.trust.clone(), options.host.clone());
         let store = Store::start(config).map_err(cannot_start)?;
         store.wait_until_joined(options.timeout).map_err(cannot_start)?;
-        Ok(Self { address, nodes: Some((store, master)), process: std::process::id() })
+        Ok(Self { address, servers: Some((store, master)), fork: ForkGuard::new() })
     }
 
     /// Where the master listens. Other processes on this host can use it too.
@@ -66,8 +79,8 @@ impl LocalCluster {
 impl Drop for LocalCluster {
     fn drop(&mut self) {
         // After a fork the threads are gone, and the cluster is still the parent's.
-        if self.process != std::process::id() {
-            let _ = ManuallyDrop::new(self.nodes.take());
+        if self.fork.is_inherited() {
+            let _ = ManuallyDrop::new(self.servers.take());
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A distributed KV-cache store for LLM serving.
 //!
-//! Inference nodes pool their memory. A replicated master tracks where each object lives, and
-//! clients move the bytes straight to and from the nodes that lend it.
+//! Inference hosts pool their memory. A replicated master tracks where each object lives, and
+//! clients move the bytes straight to and from the stores that lend it.
 //!
 //! ```
 //! let cluster = kvmesh::LocalCluster::start(16 << 20)?;
@@ -12,20 +12,26 @@
 //! assert_eq!(client.get("block-0")?, b"keys and values");
 //! # Ok::<(), kvmesh::Error>(())
 //! ```
+//!
+//! The default features are `embedded` (stores and masters in this process) and `cli` (the `kvmesh`
+//! command). Without them, only the client and the transfer engine are built.
 
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "embedded")]
 mod embedded;
 
+#[cfg(feature = "embedded")]
 pub use embedded::{LocalCluster, connect_lending};
 pub use kvmesh_client::{
-    Admin, AsyncClient, CallMetrics, Client, ClientOptions, DEFAULT_MASTER, Error, ErrorKind,
-    Fetched, Get, Lookup, Metrics, Put, PutOptions, Result, Source, Stored, Target, TransportBytes,
+    Admin, AsyncClient, CallMetrics, Client, ClientOptions, ClusterStatus, DEFAULT_MASTER, Error,
+    ErrorKind, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics, NamespaceStatus,
+    ObjectInfo, Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState, StoreStatus,
+    Stored, Target, TierUsage, TransportBytes,
 };
-pub use kvmesh_protocol::{
-    Absence, Listed, MasterId, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo, Pin,
-    ReplicaInfo, Status, StoreId, StoreState, StoreStatus, Tier, TierUsage,
-};
+pub use kvmesh_protocol::{Absence, MasterId, Pin, StoreId, Tier};
+#[cfg(feature = "embedded")]
 pub use kvmesh_store::{Store, StoreConfig, StoreError};
 pub use kvmesh_transfer as transfer;
 pub use kvmesh_transfer::{Cancel, Memory, Transport, Transports};

@@ -1,12 +1,12 @@
-//! Stores and clients, as far as a master can tell. Each has a real link of its own.
+//! Stores and clients, as far as a master can tell. Each has a real connection of its own.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use kvmesh_protocol::link::{Link, LinkError, SystemThread};
 use kvmesh_protocol::*;
+use kvmesh_rpc::{MasterClient, RpcError, SystemThread};
 use kvmesh_wire::handshake::{Greeter, Role};
 use kvmesh_wire::{Addresses, Epoch, Incarnation, RegionId, Trust};
 use tokio::net::TcpListener;
@@ -17,40 +17,52 @@ pub const PROMPT_KEYS: u64 = 128;
 
 const NAMESPACE: &str = "bench";
 const HEARTBEAT: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Links on one thread. Dropping it ends them, and all that was spawned there.
+/// Clients on one thread. Dropping it ends them, and all that was spawned there.
 pub struct Callers {
     thread: SystemThread,
-    pub links: Vec<Link>,
+    pub clients: Vec<MasterClient>,
 }
 
 impl Callers {
-    /// Returns once every link has found the leader.
+    /// Returns once every client has found the leader.
     pub fn connect(masters: &str, count: usize) -> Self {
         let masters: Addresses = masters.parse().unwrap();
-        let (found, links) = tokio::sync::oneshot::channel();
+        let (found, clients) = tokio::sync::oneshot::channel();
         let connect = async move {
-            let mut links = Vec::new();
+            let mut clients = Vec::new();
             // In turn, because this one thread stands in for as many machines.
             for _ in 0..count {
-                let link = Link::start(&masters, Trust::default(), Incarnation::mint());
-                link.reign().wait_for(Option::is_some).await.unwrap();
-                links.push(link);
+                let client = MasterClient::start(
+                    &masters,
+                    Trust::default(),
+                    Incarnation::mint(),
+                    Default::default(),
+                )
+                .unwrap();
+                client.leader_term().wait_for(Option::is_some).await.unwrap();
+                clients.push(client);
             }
-            _ = found.send(links);
+            _ = found.send(clients);
         };
-        let start = || drop(tokio::task::spawn_local(connect));
+        let start = || {
+            tokio::task::spawn_local(connect);
+            Ok(())
+        };
         let (thread, ()) = SystemThread::spawn("callers", 1, start).unwrap();
-        Self { thread, links: links.blocking_recv().unwrap() }
+        Self { thread, clients: clients.blocking_recv().unwrap() }
     }
 
-    /// Starts `work` for every link.
-    pub fn spawn<F>(&self, work: impl Fn(Link) -> F) -> Vec<JoinHandle<F::Output>>
+    /// Starts `work` for every client.
+    pub fn spawn<F>(&self, work: impl Fn(MasterClient) -> F) -> Vec<JoinHandle<F::Output>>
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
-        self.links.iter().map(|link| self.thread.runtime().spawn(work(link.clone()))).collect()
+        self.clients
+            .iter()
+            .map(|client| self.thread.runtime().spawn(work(client.clone())))
+            .collect()
     }
 
     pub fn finish<T>(&self, tasks: Vec<JoinHandle<T>>) -> Vec<T> {
@@ -61,17 +73,17 @@ impl Callers {
         self.thread.runtime().block_on(work)
     }
 
-    /// Makes every link a store, and returns once all have joined.
+    /// Makes every client a store, and returns once all have joined.
     pub fn become_stores(&self, objects_each: u64) {
-        self.finish(self.spawn(|link| join(link, objects_each * OBJECT_BYTES)));
+        self.finish(self.spawn(|client| join(client, objects_each * OBJECT_BYTES)));
     }
 }
 
-pub async fn call(link: &Link, request: Request) -> Response {
-    link.call(request, Instant::now() + PATIENCE).await.unwrap()
+pub async fn call(client: &MasterClient, request: Request) -> Response {
+    client.call(request, Instant::now() + TIMEOUT).await.unwrap()
 }
 
-async fn join(link: Link, bytes: u64) {
+async fn join(client: MasterClient, bytes: u64) {
     let (listener, incarnation) =
         (TcpListener::bind("127.0.0.1:0").await.unwrap(), Incarnation::mint());
     let address = listener.local_addr().unwrap();
@@ -89,12 +101,12 @@ async fn join(link: Link, bytes: u64) {
         segments: vec![SegmentOffer { region: RegionId(1), tier: Tier::Dram, bytes }],
         disks: Vec::new(),
     };
-    let Response::Joined(member) = call(&link, Request::Join(join)).await else { unreachable!() };
+    let Response::Joined(member) = call(&client, Request::Join(join)).await else { unreachable!() };
     tokio::spawn(async move {
         let mut reports = Vec::new();
         loop {
             let poll = Request::Poll(Poll { member, working: Vec::new(), reports });
-            let answer = link.call(poll, Instant::now() + PATIENCE).await;
+            let answer = client.call(poll, Instant::now() + TIMEOUT).await;
             let Ok(Response::Orders(orders)) = answer else { return };
             let report = |order| match order {
                 Order::Fence(epoch) => Some(Report::Fenced(epoch)),
@@ -111,12 +123,12 @@ fn key(number: u64) -> String {
 }
 
 /// Asks for keys, in as many requests at once as they need.
-pub async fn locate(link: &Link, numbers: Range<u64>, purpose: Purpose) -> Vec<Located> {
-    let deadline = Instant::now() + PATIENCE;
+pub async fn locate(client: &MasterClient, numbers: Range<u64>, purpose: Purpose) -> Vec<Located> {
+    let deadline = Instant::now() + TIMEOUT;
     let ask = |first| {
         let keys = (first..numbers.end).take(limits::MAX_KEYS_PER_REQUEST).map(key).collect();
         let locate = Locate { namespace: NAMESPACE.into(), keys, purpose, hold: None };
-        link.call(Request::Locate(locate), deadline)
+        client.call(Request::Locate(locate), deadline)
     };
     let mut answers = Vec::new();
     for call in numbers.clone().step_by(limits::MAX_KEYS_PER_REQUEST).map(ask).collect::<Vec<_>>() {
@@ -126,35 +138,38 @@ pub async fn locate(link: &Link, numbers: Range<u64>, purpose: Purpose) -> Vec<L
     answers
 }
 
-pub async fn lookup(link: &Link, numbers: Range<u64>) -> usize {
-    let answers = locate(link, numbers, Purpose::Lookup { prefix: false, placements: false }).await;
+pub async fn lookup(client: &MasterClient, numbers: Range<u64>) -> usize {
+    let answers =
+        locate(client, numbers, Purpose::Lookup { prefix: false, placements: false }).await;
     answers.iter().flat_map(|it| &it.found).filter(|found| **found != Found::Missing).count()
 }
 
 /// A get's two round trips.
-pub async fn get(link: &Link, numbers: Range<u64>) {
-    for Located { cluster, found, .. } in locate(link, numbers, Purpose::Get).await {
+pub async fn get(client: &MasterClient, numbers: Range<u64>) {
+    for Located { cluster, found, .. } in locate(client, numbers, Purpose::Get).await {
         let replica = |found| match found {
             Found::At(location) => Some((location.slot, location.placements[0].replica)),
             _ => None,
         };
         let replicas = found.into_iter().filter_map(replica).collect();
-        call(link, Request::Confirm(Confirm { cluster, replicas })).await;
+        call(client, Request::Confirm(Confirm { cluster, replicas })).await;
     }
 }
 
 /// Puts keys that nobody has put before.
 pub struct Writer {
-    link: Link,
+    client: MasterClient,
     epoch: Epoch,
     sequence: u64,
     next_key: Arc<AtomicU64>,
 }
 
 impl Writer {
-    pub async fn open(link: Link, next_key: Arc<AtomicU64>) -> Self {
-        let Response::Epoch(epoch) = call(&link, Request::OpenEpoch).await else { unreachable!() };
-        Self { link, epoch, sequence: 0, next_key }
+    pub async fn open(client: MasterClient, next_key: Arc<AtomicU64>) -> Self {
+        let Response::Epoch(epoch) = call(&client, Request::OpenEpoch).await else {
+            unreachable!()
+        };
+        Self { client, epoch, sequence: 0, next_key }
     }
 
     /// Like a real client, it carries on under a new epoch if it was given up.
@@ -163,15 +178,15 @@ impl Writer {
         loop {
             match self.try_put(first..first + count).await {
                 Ok(()) => return first..first + count,
-                Err(LinkError::Refused(Refusal::EpochEnded)) => {
-                    *self = Self::open(self.link.clone(), self.next_key.clone()).await;
+                Err(RpcError::Refused(Refusal::EpochEnded)) => {
+                    *self = Self::open(self.client.clone(), self.next_key.clone()).await;
                 }
                 Err(error) => panic!("{error}"),
             }
         }
     }
 
-    async fn try_put(&mut self, numbers: Range<u64>) -> Result<(), LinkError> {
+    async fn try_put(&mut self, numbers: Range<u64>) -> Result<(), RpcError> {
         self.sequence += 1;
         let id =
             WriteId { epoch: self.epoch, sequence: self.sequence, settled_below: self.sequence };
@@ -180,11 +195,11 @@ impl Writer {
             NewObject { key: key(number).as_str().into(), size: OBJECT_BYTES, parent, group: None }
         };
         let objects: Vec<_> = numbers.map(object).collect();
-        let (count, deadline) = (objects.len(), Instant::now() + PATIENCE);
+        let (count, deadline) = (objects.len(), Instant::now() + TIMEOUT);
         let reserve = Reserve { id, terms: PutTerms::plain(NAMESPACE), objects };
-        let reserved = self.link.call(Request::Reserve(reserve), deadline).await?;
+        let reserved = self.client.call(Request::Reserve(reserve), deadline).await?;
         let commit = Commit { id, landings: vec![Landing::Landed; count] };
-        let committed = self.link.call(Request::Commit(commit), deadline).await?;
+        let committed = self.client.call(Request::Commit(commit), deadline).await?;
         assert!(committed == Response::Flags(vec![true; count]), "{reserved:?}");
         Ok(())
     }
@@ -193,13 +208,13 @@ impl Writer {
     pub async fn rest_until(&self, end: Instant) {
         while Instant::now() + HEARTBEAT < end {
             tokio::time::sleep(HEARTBEAT).await;
-            self.link.send(Request::KeepEpoch(self.keep()), Instant::now() + 2 * HEARTBEAT, drop);
+            self.client.send(Request::KeepEpoch(self.keep()), Instant::now() + 2 * HEARTBEAT, drop);
         }
         tokio::time::sleep_until(end.into()).await;
     }
 
     pub async fn close(self) {
-        call(&self.link, Request::EndEpoch(self.keep())).await;
+        call(&self.client, Request::EndEpoch(self.keep())).await;
     }
 
     fn keep(&self) -> KeepEpoch {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use kvmesh_protocol::link::Link;
 use kvmesh_protocol::{MasterRole, Request, Response, Status, StoreChange, StoreState};
+use kvmesh_rpc::MasterClient;
 
 use crate::callers::{Callers, PROMPT_KEYS, Writer, call, get, lookup};
 use crate::support::{Cluster, Process, kvmesh, wait_until};
@@ -89,7 +89,7 @@ impl Bench {
     }
 
     fn call(&self, request: Request) -> Response {
-        self.client.block_on(call(&self.client.links[0], request))
+        self.client.block_on(call(&self.client.clients[0], request))
     }
 
     fn status(&self) -> Status {
@@ -116,22 +116,22 @@ impl Bench {
     fn meanwhile<F>(
         &self,
         count: usize,
-        repeat: impl Fn(Link, Arc<AtomicBool>) -> F,
+        repeat: impl Fn(MasterClient, Arc<AtomicBool>) -> F,
         work: impl FnOnce(),
     ) -> Vec<Duration>
     where
         F: Future<Output = Vec<Duration>> + Send + 'static,
     {
         let (callers, is_over) = (Callers::connect(&self.cluster.address(), count), Arc::default());
-        let tasks = callers.spawn(|link| repeat(link, Arc::clone(&is_over)));
+        let tasks = callers.spawn(|client| repeat(client, Arc::clone(&is_over)));
         work();
         is_over.store(true, Ordering::Relaxed);
         callers.finish(tasks).concat()
     }
 
     fn puts_during(&self, writers: usize, work: impl FnOnce()) -> Vec<Duration> {
-        let repeat = |link, is_over: Arc<AtomicBool>| {
-            let writer = Writer::open(link, self.next_key.clone());
+        let repeat = |client, is_over: Arc<AtomicBool>| {
+            let writer = Writer::open(client, self.next_key.clone());
             async move {
                 let (mut writer, mut times) = (writer.await, Vec::new());
                 while !is_over.load(Ordering::Relaxed) {
@@ -146,11 +146,11 @@ impl Bench {
 
     fn lookups_during(&self, work: impl FnOnce()) -> String {
         let keys = self.keys().max(1);
-        let repeat = |link, is_over: Arc<AtomicBool>| async move {
+        let repeat = |client, is_over: Arc<AtomicBool>| async move {
             let mut times = Vec::new();
             while !is_over.load(Ordering::Relaxed) {
                 let key = fastrand::u64(..keys);
-                times.push(timed(lookup(&link, key..key + 1)).await);
+                times.push(timed(lookup(&client, key..key + 1)).await);
                 tokio::time::sleep(PROBE_PAUSE).await;
             }
             times
@@ -217,16 +217,16 @@ impl Bench {
             .flat_map(|keys| ["put", "lookup", "get"].map(|name| (keys, name)))
         {
             let (prompts, before) = ((self.keys() / PROMPT_KEYS).max(1), processor_time(leader));
-            let measure = |link: Link| {
-                let writer = Writer::open(link.clone(), self.next_key.clone());
+            let measure = |client: MasterClient| {
+                let writer = Writer::open(client.clone(), self.next_key.clone());
                 async move {
                     let (mut writer, mut times) = (writer.await, Vec::new());
                     for _ in 0..ROUNDS {
                         let first = fastrand::u64(..prompts) * PROMPT_KEYS;
                         times.push(match name {
                             "put" => timed(writer.put(keys)).await,
-                            "lookup" => timed(lookup(&link, first..first + keys)).await,
-                            _ => timed(get(&link, first..first + keys)).await,
+                            "lookup" => timed(lookup(&client, first..first + keys)).await,
+                            _ => timed(get(&client, first..first + keys)).await,
                         });
                     }
                     writer.close().await;
@@ -242,11 +242,11 @@ impl Bench {
 
     fn long_lookup(&self, keys: u64) -> String {
         let last = self.keys() - keys;
-        let measure = |link| async move {
+        let measure = |client| async move {
             let mut times = Vec::new();
             for _ in 0..15 {
                 let (first, began) = (fastrand::u64(..=last), Instant::now());
-                assert_eq!(lookup(&link, first..first + keys).await as u64, keys);
+                assert_eq!(lookup(&client, first..first + keys).await as u64, keys);
                 times.push(began.elapsed());
             }
             times
@@ -303,8 +303,8 @@ impl Bench {
         self.add_stores(CROWD_STORES, 10_000_000);
         let (term, clients) =
             (self.status().term, Callers::connect(&self.cluster.address(), CROWD_CLIENTS));
-        let work = |link: Link| {
-            let writer = Writer::open(link.clone(), self.next_key.clone());
+        let work = |client: MasterClient| {
+            let writer = Writer::open(client.clone(), self.next_key.clone());
             async move {
                 let start = Instant::now() + period.mul_f64(fastrand::f64());
                 tokio::time::sleep_until(start.into()).await;
@@ -312,7 +312,7 @@ impl Bench {
                 for round in 0..CROWD_ROUNDS {
                     writer.rest_until(start + period * round).await;
                     times.push(
-                        timed(async { get(&link, writer.put(CROWD_KEYS).await).await }).await,
+                        timed(async { get(&client, writer.put(CROWD_KEYS).await).await }).await,
                     );
                 }
                 writer.close().await;

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use kvmesh_protocol::link::LinkError;
 use kvmesh_protocol::{Refusal, Shortage};
+use kvmesh_rpc::RpcError;
 use kvmesh_transfer as transfer;
 
 /// The result of a call, or of one key in it.
@@ -70,7 +70,7 @@ impl Error {
         Self { kind, message: Cow::Borrowed(message) }
     }
 
-    /// Running out of time says less than the `cause` that kept a call waiting, if there was one.
+    /// Replaces a timeout by the `cause` that kept the call retrying, which says more.
     pub(crate) fn or_cause(self, cause: Option<Self>) -> Self {
         cause.filter(|_| self.kind == ErrorKind::TimedOut).unwrap_or(self)
     }
@@ -92,14 +92,15 @@ impl From<Refusal> for Error {
     }
 }
 
-impl From<LinkError> for Error {
-    fn from(error: LinkError) -> Self {
+impl From<RpcError> for Error {
+    fn from(error: RpcError) -> Self {
         match error {
-            LinkError::Refused(refusal) => refusal.into(),
-            LinkError::NoLeader(_) => Self::new(ErrorKind::Unavailable, error),
-            LinkError::TimedOut | LinkError::Forgotten => Self::new(ErrorKind::TimedOut, error),
-            LinkError::Denied(_) => Self::new(ErrorKind::Denied, error),
-            LinkError::Closed => Self::CLOSED,
+            RpcError::Refused(refusal) => refusal.into(),
+            RpcError::NoLeader(_) => Self::new(ErrorKind::Unavailable, error),
+            RpcError::TimedOut | RpcError::Forgotten => Self::new(ErrorKind::TimedOut, error),
+            RpcError::Denied(_) => Self::new(ErrorKind::Denied, error),
+            RpcError::Unreadable(_) => Self::new(ErrorKind::Protocol, error),
+            RpcError::Closed => Self::CLOSED,
         }
     }
 }

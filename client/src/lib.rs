@@ -1,34 +1,30 @@
-//! The kvmesh client, with async and blocking APIs.
+//! The kvmesh client, with async and blocking APIs. This crate is internal: use it through `kvmesh`.
 //!
-//! Actors on the library's own thread follow the leader and keep epochs and holds alive. The steps
-//! of a put or get, and the copies between them, run on the calling thread, or on a worker for an
-//! async call.
+//! - `api` has the public handles, and `info` the descriptions of objects and clusters that they return.
+//! - `ops` has the steps of each call. They run on the calling thread, or on a worker for an async
+//!   call, and so do the copies between them.
+//! - `session` has what outlives a call: the connection to the masters, the epoch, the holds and the
+//!   stores' health. A background thread keeps the epoch and the holds alive.
 
-mod admin;
-mod asynchronous;
-mod blocking;
+mod api;
 mod buffer;
-mod call;
-mod copy;
-mod edit;
 mod error;
-mod get;
-mod holds;
-mod keeper;
-mod lookup;
+mod info;
 mod metrics;
+mod ops;
 mod options;
-mod put;
 mod session;
-mod writer;
 
-pub use admin::Admin;
-pub use asynchronous::AsyncClient;
-pub use blocking::Client;
+pub use api::{Admin, AsyncClient, Client};
 pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
-pub use get::{Fetched, Get};
-pub use lookup::Lookup;
+pub use info::{
+    ClusterStatus, Listed, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo, ReplicaInfo,
+    Status, StoreState, StoreStatus, TierUsage,
+};
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
+pub use ops::get::{Fetched, Get};
+pub use ops::lookup::Lookup;
+pub use ops::put::{Put, PutOptions, Stored};
 pub use options::{ClientOptions, DEFAULT_MASTER};
-pub use put::{Put, PutOptions, Stored};
+pub use session::EmbeddedStore;

@@ -8,7 +8,6 @@ use kvmesh_protocol::{Request, Traffic};
 use kvmesh_transfer::Transport;
 use parking_lot::Mutex;
 
-use crate::copy::Direction;
 use crate::{ErrorKind, Result};
 
 /// Bucket `n` counts calls of up to 2^n µs; the last takes all longer ones too.
@@ -111,9 +110,12 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    pub fn moved(&self, transport: Transport, direction: Direction, bytes: u64) {
-        let totals = if matches!(direction, Direction::Read) { &self.read } else { &self.written };
-        totals[transport as usize].fetch_add(bytes, Relaxed);
+    pub fn count_read(&self, transport: Transport, bytes: u64) {
+        self.read[transport as usize].fetch_add(bytes, Relaxed);
+    }
+
+    pub fn count_written(&self, transport: Transport, bytes: u64) {
+        self.written[transport as usize].fetch_add(bytes, Relaxed);
     }
 
     fn transports(&self) -> impl Iterator<Item = (Transport, TransportBytes)> {
@@ -125,7 +127,8 @@ impl Counters {
         transports.filter(|(_, bytes)| bytes.read + bytes.written > 0)
     }
 
-    /// Tells the leader of the bytes moved since the last time, which no server sees for itself.
+    /// The request that reports the bytes moved since the last one. Servers cannot count them,
+    /// because most transports bypass the store's processor.
     pub fn report(&self) -> Option<Request> {
         let mut reported = self.reported.lock();
         let news = self.transports().filter_map(|(transport, now)| {

@@ -32,6 +32,11 @@ pub struct ClientOptions {
     pub connect_timeout: Duration,
     /// How long lookups hold their hits: 10 s. `KVMESH_HOLD`.
     pub hold: Duration,
+    /// Whether calls use the connection to the leader on their own threads, which saves waking the
+    /// client's background thread for each request: on. `KVMESH_DIRECT_CALLS`.
+    pub direct_calls: bool,
+    /// Whether such a call busy-polls for up to 0.5 ms before it sleeps: on. `KVMESH_BUSY_POLL`.
+    pub busy_poll: bool,
 }
 
 impl Default for ClientOptions {
@@ -45,6 +50,8 @@ impl Default for ClientOptions {
             timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(5),
             hold: Duration::from_secs(10),
+            direct_calls: true,
+            busy_poll: true,
         }
     }
 }
@@ -67,6 +74,9 @@ impl ClientOptions {
             timeout: variable("KVMESH_TIMEOUT", parse_duration)?.unwrap_or(defaults.timeout),
             connect_timeout: defaults.connect_timeout,
             hold: variable("KVMESH_HOLD", parse_duration)?.unwrap_or(defaults.hold),
+            direct_calls: variable("KVMESH_DIRECT_CALLS", parse_switch)?
+                .unwrap_or(defaults.direct_calls),
+            busy_poll: variable("KVMESH_BUSY_POLL", parse_switch)?.unwrap_or(defaults.busy_poll),
         })
     }
 }

@@ -36,6 +36,8 @@ pub struct MasterConfig {
     pub http: Option<Address>,
     /// Whom it talks to.
     pub trust: Trust,
+    /// Whether it busy-polls for 0.25 ms after a reply when it expects the next request at once.
+    pub busy_poll: bool,
     /// What it decides by while it leads.
     pub settings: Settings,
     /// A snapshot replaces the log on disk once that has this many bytes, and as many again for
@@ -57,6 +59,7 @@ impl MasterConfig {
             data_dir: None,
             http: None,
             trust: Trust::default(),
+            busy_poll: true,
             settings: Settings::default(),
             snapshot_after_bytes: 64 << 20,
             retained_log_bytes: 32 << 20,

@@ -34,7 +34,5 @@ mod storage;
 
 pub use config::MasterConfig;
 pub use error::MasterError;
-#[doc(hidden)]
-pub use http::Door;
 pub use master::Master;
 pub use settings::{EvictionPolicy, Settings};

@@ -8,7 +8,6 @@ use actix::Addr;
 use kvmesh_protocol::wire::{Address, Trust};
 use parking_lot::Mutex;
 
-use crate::http::Http;
 use crate::server::{self, Server, Stop};
 use crate::{MasterConfig, MasterError};
 
@@ -40,7 +39,7 @@ impl Master {
             move || {
                 let (mut http, trust) = (None, config.trust.clone());
                 let on_start = |server: Addr<Server>| {
-                    let start = |listener| Http::start(listener, server.clone(), trust);
+                    let start = |listener| crate::http::serve(listener, server.clone(), trust);
                     http = http_listener.map(start).transpose()?;
                     _ = started.send(server);
                     Ok(())

@@ -25,7 +25,7 @@ pub struct Member {
     pub address: Address,
 }
 
-/// A change to a store's membership.
+/// A way to take a store out of the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StoreChange {
     /// It takes no more writes, and its replicas move to the others.

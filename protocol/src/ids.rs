@@ -11,7 +11,7 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 /// A member of the Raft group. Never 0.
 pub type MasterId = u64;
 
-/// One membership of a store node. A store that rejoins gets a new one.
+/// Names a store from its join until it is lost. A store that rejoins gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StoreId(pub u64);
 

@@ -1,7 +1,11 @@
-//! What kvmesh masters, stores and clients say to each other.
+//! What kvmesh masters, stores and clients say to each other. This crate is internal to kvmesh.
 //!
 //! After the handshake, a client or store sends [`Call`] frames and the master sends [`Reply`]
-//! frames, in any order. [`link`] is the caller's end, which follows the leader.
+//! frames, in any order. This crate has the messages only; `kvmesh-rpc` sends them.
+//!
+//! The fields of protocol 1 are frozen. Declare a new one as [`wire::Added`], and put a new variant
+//! at the end of its enum. A master refuses a request that it does not know. Send a new kind of
+//! response or order only to a caller that has shown that it knows it.
 
 mod admin;
 mod error;
@@ -9,7 +13,6 @@ mod ids;
 mod key;
 mod keys;
 pub mod limits;
-pub mod link;
 mod message;
 mod place;
 mod read;

@@ -17,7 +17,7 @@ use crate::{
 pub enum Request {
     /// Who leads? Every master answers at once, with [`Response::View`].
     View,
-    /// Answered by [`Response::Epoch`]. An epoch that nobody keeps ends by itself.
+    /// Answered by [`Response::Epoch`]. Without heartbeats, an epoch times out.
     OpenEpoch,
     /// Answered by [`Response::Done`].
     KeepEpoch(KeepEpoch),
@@ -65,7 +65,8 @@ pub enum Request {
     Poll(Poll),
     /// Answered by [`Response::Flags`].
     CheckDisk(CheckDisk),
-    /// The store is stopping: its segments are retired, and its disks awaited. Answered by
+    /// The store is stopping: its memory's replicas are dropped, and its disks' are kept for its
+    /// return. Answered by
     /// [`Response::Done`], also when it had left.
     Leave(Joined),
     /// What a client has moved since it last said so, for [`Status::counters`]. Answered by
@@ -84,7 +85,7 @@ pub struct View {
     pub term: u64,
     /// Whether it leads and is ready for requests.
     pub serving: bool,
-    /// Whom it takes for the leader.
+    /// The leader, as far as it knows.
     pub leader: Option<MasterId>,
     /// The group, learners included.
     pub members: Vec<Member>,
@@ -120,7 +121,7 @@ pub enum Response {
     Namespaces(Vec<NamespaceStatus>),
     /// How many objects were affected.
     Count(u64),
-    /// A store's membership.
+    /// The store has joined.
     Joined(Joined),
     /// Work for a store.
     Orders(Vec<Order>),

@@ -10,9 +10,10 @@ use crate::{HoldId, Keys, Pin, Placements, ReplicaId, Route, Tier};
 /// Why a caller looks keys up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// Only to know. It is no use of the objects, and gets [`Found::Present`] for a hit.
+    /// Only to check existence. It does not count as a use for eviction, and a hit is answered with
+    /// [`Found::Present`].
     Exists,
-    /// To decide what to skip computing. It is a use, and calls objects up from disk.
+    /// To decide what to skip computing. It counts as a use, and promotes objects from disk.
     Lookup {
         /// Stop at the first miss: the answer has only the hits before it.
         prefix: bool,
@@ -20,7 +21,7 @@ pub enum Purpose {
         placements: bool,
     },
     /// To read them now. Like a lookup with placements, except that a get which follows a lookup
-    /// is not a second use.
+    /// does not count as a second use.
     Get,
 }
 
@@ -35,8 +36,8 @@ pub struct HoldFor {
 
 /// Asks where keys are. Answered by [`Located`].
 ///
-/// Placements may be stale, because [`Confirm`] follows. Any other answer, a miss above all, is
-/// given only under a ReadIndex round.
+/// An answer with only placements may be stale, because [`Confirm`] follows. Any other, such as a
+/// miss, waits for a Raft ReadIndex round, which proves that the master still leads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Locate {
     /// The keys' namespace.
@@ -54,7 +55,7 @@ pub struct Locate {
 pub struct Location {
     /// Its size in bytes.
     pub size: u64,
-    /// Its place in the catalog, which saves [`Confirm`] from sending keys.
+    /// Its index in the catalog, which saves [`Confirm`] from sending keys.
     pub slot: u32,
     /// Its replicas in memory; at least one.
     pub placements: Placements,
@@ -65,7 +66,7 @@ pub struct Location {
 pub enum Found {
     /// Nothing.
     Missing,
-    /// An object of this size. Where placements were asked for, it is on its way up from disk: ask
+    /// An object of this size. Where placements were asked for, it is being promoted from disk: ask
     /// again shortly.
     Present(u64),
     /// An object in memory.
@@ -96,7 +97,7 @@ pub struct Confirm {
     pub replicas: Vec<(u32, ReplicaId)>,
 }
 
-/// Takes a hold again at a new leader, without using the objects.
+/// Takes a hold again at a new leader, without counting as a use of the objects.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rehold {
     /// The keys' namespace.

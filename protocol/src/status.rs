@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use kvmesh_wire::{Address, ClusterId};
+use kvmesh_wire::{Added, Address, ClusterId, Tag};
 use serde::{Deserialize, Serialize};
 
 use crate::{MasterId, StoreId, Tier};
 
-/// A master's part in the Raft group.
+/// A master's role in the Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum MasterRole {
-    /// It decides.
+    /// It serves requests.
     Leader,
     /// It votes.
     Follower,
@@ -28,7 +28,7 @@ pub struct MasterStatus {
     pub id: MasterId,
     /// Where it listens.
     pub address: Address,
-    /// Its part.
+    /// Its role.
     pub role: MasterRole,
     /// The last log entry that it is known to have.
     pub log_index: u64,
@@ -140,4 +140,6 @@ pub struct Status {
     pub stores: Vec<StoreStatus>,
     /// Totals since this leader took over, by name. A map, so that releases can add to it.
     pub counters: BTreeMap<String, u64>,
+    /// The logged cluster version. A master that does not send it is at version 1.
+    pub cluster_version: Added<u16, { Tag::ClusterVersion as u16 }>,
 }

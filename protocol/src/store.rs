@@ -1,8 +1,10 @@
 //! What stores and the leader say to each other.
 //!
 //! A store has one [`Poll`] open at all times, and it is the store's heartbeat. Orders are not
-//! acknowledged: the leader sends whatever is outstanding and not named by the poll, so a takeover
-//! or a lost reply needs no repair. A store repeats its reports until a poll that carried them is
+//! acknowledged. Each poll lists those in progress, and the leader sends the outstanding ones that
+//! it does not list, so a new leader or a lost reply needs no special handling.
+//!
+//! A store repeats its reports until a poll that carried them is
 //! answered, and acts only on the answer to its latest poll. So it never sees an order again after
 //! the leader has closed it.
 
@@ -53,7 +55,7 @@ pub struct Join {
     pub disks: Vec<DiskOffer>,
 }
 
-/// A store's membership.
+/// A store's identity in the cluster that it has joined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Joined {
     /// The cluster that it joined.
@@ -171,7 +173,7 @@ impl Report {
 /// is an order, or else after at most [`Poll::LONGEST_WAIT`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Poll {
-    /// Who asks.
+    /// The store that asks.
     pub member: Joined,
     /// Orders in progress.
     pub working: Vec<OrderId>,
@@ -191,7 +193,7 @@ impl Poll {
 /// reach them. A store asks after joining and when a disk is fuller than the leader thinks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckDisk {
-    /// Who asks.
+    /// The store that asks.
     pub member: Joined,
     /// The disk.
     pub disk: DiskId,

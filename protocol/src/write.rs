@@ -43,9 +43,9 @@ pub struct NewObject {
     pub key: Key,
     /// Its size in bytes, which may be 0.
     pub size: u64,
-    /// What it extends.
+    /// The block before it in its prompt.
     pub parent: Parent,
-    /// Names the siblings that are useless without it.
+    /// Its group: objects, such as K and V, that are useless apart and so are evicted together.
     pub group: Option<String>,
 }
 
@@ -95,7 +95,8 @@ pub struct Reserve {
     pub objects: Vec<NewObject>,
 }
 
-/// An object takes fifty times its least encoding, so a count beyond any call is refused unread.
+/// Refuses an excessive count before decoding, because an object takes up to fifty times as much
+/// memory as its encoding.
 fn bounded<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<NewObject>, D::Error> {
     struct Objects;
 
@@ -195,7 +196,7 @@ pub enum Edited {
     Held,
 }
 
-/// A writer's sign of life. Every request with a [`WriteId`] counts as one too.
+/// A writer's heartbeat. Every request with a [`WriteId`] counts as one too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeepEpoch {
     /// The epoch to keep.

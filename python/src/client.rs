@@ -219,7 +219,8 @@ impl Client {
 
     /// The cluster's status, as JSON.
     fn status(&self, py: Python<'_>) -> PyResult<String> {
-        let status = self.call(py, |client| client.admin().status())?.map_err(from_store)?;
+        let status =
+            self.call(py, |client| client.admin().cluster_status())?.map_err(from_store)?;
         serde_json::to_string(&status).map_err(invalid)
     }
 

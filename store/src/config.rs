@@ -27,6 +27,8 @@ pub struct StoreConfig {
     /// Where others reach it. By default that is `listen` or, if that names every interface, the
     /// interface that leads to the masters.
     pub advertise: Option<Address>,
+    /// Where to serve `/metrics`, `/healthz` and `/readyz`: nowhere by default.
+    pub http: Option<Address>,
     /// Its failure domain: the host name by default.
     pub host: String,
     /// Wider failure domains, `rack` and `zone`, and any other labels.
@@ -47,6 +49,7 @@ impl StoreConfig {
             disks: BTreeMap::new(),
             listen: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),
             advertise: None,
+            http: None,
             host: host_name(),
             labels: BTreeMap::new(),
             trust: Trust::default(),

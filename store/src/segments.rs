@@ -1,4 +1,4 @@
-//! The memory that a store lends during one membership.
+//! The memory that a store lends from one join until the next.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use crate::{StoreConfig, StoreError};
 const PULL_STALL: Duration = Duration::from_secs(2);
 const PULL_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Never offered twice: a writer of an earlier membership may still have the old memory mapped.
+/// Never offered twice: a writer from before a rejoin may still have the old memory mapped.
 pub(crate) struct Segments(Vec<(Tier, Region)>);
 
 impl Segments {

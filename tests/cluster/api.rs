@@ -243,3 +243,28 @@ fn a_value_over_four_gibibytes_works_on_both_transports() {
         writer.remove(&["huge"]);
     }
 }
+
+#[test]
+fn an_embedded_store_serves_http_until_it_stops() {
+    use std::io::{Read, Write};
+
+    let cluster = Cluster::start(1, &[]);
+    let mut config = kvmesh::StoreConfig::new(cluster.address().parse().unwrap(), 1 << 20);
+    config.http = Some("127.0.0.1:0".parse().unwrap());
+    let store = kvmesh::Store::start(config).unwrap();
+    store.wait_until_joined(Duration::from_secs(60)).unwrap();
+    let mut stream =
+        std::net::TcpStream::connect(store.http_address().unwrap().to_string()).unwrap();
+    let mut idle = std::net::TcpStream::connect(stream.peer_addr().unwrap()).unwrap();
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    let mut metrics = [0; 4096];
+    let mut text = String::new();
+    while !text.contains("# EOF") {
+        let bytes = stream.read(&mut metrics).unwrap();
+        assert!(bytes > 0, "{text}");
+        text += std::str::from_utf8(&metrics[..bytes]).unwrap();
+    }
+    assert!(text.contains("kvmesh_store_joined 1"), "{text}");
+    drop(store);
+    assert!(!matches!(idle.read(&mut metrics), Ok(1..)));
+}

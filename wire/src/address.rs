@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_HOST_BYTES: usize = 253;
 
-/// A host name or IP address with a port. It says where to knock, never who will answer.
+/// A host name or IP address with a port. It is not an identity: the handshake says who answers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {

@@ -1,65 +1,51 @@
-//! The one place that turns values into bytes.
+//! Turns values into bytes, and back.
 //!
-//! The encoding is positional: a released struct never gains, loses or reorders a field, and a
-//! released enum only gains variants at its end. Messages take their version from the handshake;
-//! stored values carry their own through [`Format`].
+//! The encoding is positional: a released struct never loses or reorders a field, and a released
+//! enum only gains variants at its end. A message can gain [`Added`](crate::Added) fields, which are
+//! sent only to peers that agreed on protocol 2 in the handshake. A stored value cannot: it carries
+//! its own version through [`Format`].
 
-use bincode::config::{Config, standard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::frame::MAX_FRAME_BYTES;
+pub use crate::positional::DecodeError;
+use crate::{added, positional};
 
-/// Bincode counts each number at its full width against this limit, however few bytes it took.
-const DECODE_LIMIT_BYTES: usize = 4 * MAX_FRAME_BYTES;
-
-/// Bytes that do not hold the value expected.
-#[derive(Debug, thiserror::Error)]
-pub enum DecodeError {
-    /// They are damaged, or were never ours.
-    #[error("malformed data: {0}")]
-    Malformed(String),
-    /// A later release wrote them.
-    #[error(
-        "{format} has format version {found} and this release reads version {known}; \
-         run the release that wrote it, or a later one"
-    )]
-    UnknownVersion {
-        /// What was being read.
-        format: &'static str,
-        /// The version in the data.
-        found: u16,
-        /// The version that this release writes.
-        known: u16,
-    },
-}
-
-fn config() -> impl Config {
-    standard().with_limit::<DECODE_LIMIT_BYTES>()
-}
-
-/// Appends `value` to `out`.
+/// Appends `value` to `out`, without any added fields.
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) {
-    bincode::serde::encode_into_std_write(value, out, config())
-        .expect("our types all encode, and writing to a vector cannot fail");
+    positional::encode(value, out);
 }
 
-/// The bytes of `value`.
+/// The bytes of `value`, without any added fields.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     let mut out = Vec::new();
     encode_into(value, &mut out);
     out
 }
 
-/// The value that fills `bytes` exactly.
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
-    match bincode::serde::decode_from_slice(bytes, config()) {
-        Ok((value, used)) if used == bytes.len() => Ok(value),
-        Ok((_, used)) => {
-            Err(DecodeError::Malformed(format!("{} bytes follow the value", bytes.len() - used)))
-        }
-        Err(error) => Err(DecodeError::Malformed(error.to_string())),
+/// Appends `message` to `out`, for a peer that speaks protocol `version`.
+pub fn encode_into_for<T: Serialize + ?Sized>(version: u16, message: &T, out: &mut Vec<u8>) {
+    match version {
+        ..=1 => positional::encode(message, out),
+        _ => added::encode(message, out),
     }
+}
+
+/// The bytes of `message`, for a peer that speaks protocol `version`.
+pub fn encode_for<T: Serialize + ?Sized>(version: u16, message: &T) -> Vec<u8> {
+    let mut out = Vec::new();
+    encode_into_for(version, message, &mut out);
+    out
+}
+
+/// The message that fills `bytes` exactly, in any protocol version.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    added::decode(bytes)
+}
+
+/// The number that a message starts with. It can be read even if the rest cannot.
+pub fn leading_number(bytes: &[u8]) -> Option<u64> {
+    positional::decode_prefix(bytes).ok().map(|(number, _)| number)
 }
 
 /// A stored format: two bytes of version, then the value.
@@ -85,7 +71,7 @@ impl Format {
             .split_first_chunk()
             .ok_or_else(|| DecodeError::Malformed(format!("{} has no version", self.name)))?;
         match u16::from_le_bytes(*version) {
-            found if found == self.version => decode(value),
+            found if found == self.version => positional::decode(value),
             found => {
                 Err(DecodeError::UnknownVersion { format: self.name, found, known: self.version })
             }

@@ -5,16 +5,13 @@ use std::io::{self, Read, Write};
 use bytes::{Buf, Bytes, BytesMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio_util::codec::Decoder;
 
 use crate::codec::{self, DecodeError};
-
-/// The most that one frame may hold.
-pub const MAX_FRAME_BYTES: usize = 64 << 20;
+pub use crate::positional::MAX_FRAME_BYTES;
 
 const HEADER_BYTES: usize = 4;
 
-/// Memory is set aside in steps of this size, so that a peer must send what it announces.
+/// Buffers grow by at most this much at a time, so that a header alone cannot claim much memory.
 const GROWTH_BYTES: usize = 1 << 20;
 
 impl From<DecodeError> for io::Error {
@@ -31,18 +28,28 @@ fn within_limit(length: usize) -> io::Result<usize> {
     Ok(length)
 }
 
-/// Appends `message` to `out` as one frame. A message over the limit leaves `out` as it was.
+/// Like [`append_for`], for a message that has no added fields.
 pub fn append<T: Serialize + ?Sized>(message: &T, out: &mut Vec<u8>) -> io::Result<()> {
+    append_for(1, message, out)
+}
+
+/// Appends `message` to `out` as one frame, for a peer that speaks protocol `version`. A message
+/// over the limit leaves `out` as it was.
+pub fn append_for<T: Serialize + ?Sized>(
+    version: u16,
+    message: &T,
+    out: &mut Vec<u8>,
+) -> io::Result<()> {
     let start = out.len();
     out.extend_from_slice(&[0; HEADER_BYTES]);
-    codec::encode_into(message, out);
+    codec::encode_into_for(version, message, out);
     let length =
         within_limit(out.len() - start - HEADER_BYTES).inspect_err(|_| out.truncate(start))?;
     out[start..][..HEADER_BYTES].copy_from_slice(&(length as u32).to_le_bytes());
     Ok(())
 }
 
-/// Writes `message` as one frame.
+/// Writes `message` as one frame, without any added fields.
 pub fn write<T: Serialize + ?Sized>(stream: &mut impl Write, message: &T) -> io::Result<()> {
     let mut out = Vec::new();
     append(message, &mut out)?;
@@ -72,15 +79,13 @@ fn first_end(bytes: &[u8]) -> io::Result<Option<usize>> {
     Ok(Some(HEADER_BYTES + within_limit(u32::from_le_bytes(*header) as usize)?))
 }
 
-/// Splits an async stream into frames, each ready for [`codec::decode`].
+/// Splits a stream into frames, each ready for [`codec::decode`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Splitter;
 
-impl Decoder for Splitter {
-    type Item = Bytes;
-    type Error = io::Error;
-
-    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Bytes>> {
+impl Splitter {
+    /// Takes the first frame's body out of `buffer`, once all of it has arrived.
+    pub fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Bytes>> {
         let Some(end) = first_end(buffer)? else { return Ok(None) };
         let missing = end.saturating_sub(buffer.len());
         if missing > 0 {

@@ -8,8 +8,8 @@
 //! ```
 //!
 //! A proof is an HMAC over the side's name and both hellos, so it is no use on another connection
-//! or in the other direction. The listener proves second, and so gives a stranger nothing to guess
-//! tokens against. A hello's layout is fixed for all releases, so that any two can name each
+//! or in the other direction. The listener proves second, so a caller without the token gets no
+//! HMAC to attack offline. A hello's layout is fixed for all releases, so that any two can name each
 //! other's versions. Callers bound the time that a handshake may take.
 
 use std::fmt;
@@ -17,12 +17,14 @@ use std::io::{self, Read, Write};
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
+#[cfg(feature = "tokio")]
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{Incarnation, SHARD, Trust};
 
-/// The protocol versions that this release speaks.
-pub const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+/// The protocol versions that this release speaks. Version 2 is version 1 with
+/// [`Added`](crate::Added) fields.
+pub const VERSIONS: Versions = Versions { oldest: 1, newest: 2 };
 
 const MAGIC: [u8; 6] = *b"kvmesh";
 const HELLO_BYTES: usize = 46;
@@ -58,7 +60,7 @@ pub enum Role {
     Engine = 3,
     /// A caller that only wants to see who answers, and then hangs up.
     Probe = 4,
-    /// A client's further connection to a master, which it can do without.
+    /// An extra connection that clients of release 0.1.0 open for their blocking calls.
     Line = 5,
 }
 
@@ -187,6 +189,7 @@ impl Greeter {
     }
 
     /// The async form of [`Self::call`].
+    #[cfg(feature = "tokio")]
     pub async fn call_async(
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
@@ -195,6 +198,7 @@ impl Greeter {
     }
 
     /// The async form of [`Self::answer`].
+    #[cfg(feature = "tokio")]
     pub async fn answer_async(
         &self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),

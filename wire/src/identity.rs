@@ -1,12 +1,11 @@
-//! Identities. Addresses get reused; these never do.
+//! Identifiers that, unlike addresses, are never reused.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// The catalog shard that this release serves. Ids and the handshake carry it, so that several
-/// Raft groups need no new format.
+/// The only catalog shard. Ids and the handshake have a field for it, and any other is refused.
 pub const SHARD: u16 = 0;
 
 macro_rules! random_identity {
@@ -60,7 +59,7 @@ random_identity! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RegionId(pub u64);
 
-/// A writer's licence to write. The master issues it, and stores refuse it once it is fenced.
+/// A writer's permission to write. The master issues it, and stores refuse it once it is fenced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch {
     /// The cluster that issued it.

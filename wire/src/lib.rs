@@ -1,16 +1,19 @@
 //! What every kvmesh connection has in common: addresses, identities, the handshake, frames and
-//! the codec.
+//! the codec. This crate is internal to kvmesh.
 
+mod added;
 mod address;
 pub mod codec;
 mod fork;
 pub mod frame;
 pub mod handshake;
 mod identity;
+mod positional;
 mod setting;
 mod size;
 mod trust;
 
+pub use added::{Added, Tag};
 pub use address::{Address, AddressError, Addresses};
 pub use fork::ForkGuard;
 pub use identity::{ClusterId, Epoch, Incarnation, RegionId, SHARD};

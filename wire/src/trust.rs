@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-/// The secret that all members and users of a cluster share. It never crosses the wire.
+/// The secret that all servers and clients of a cluster share. It never crosses the wire.
 #[derive(Clone)]
 pub struct Token(Arc<str>);
 
@@ -43,7 +43,7 @@ impl fmt::Debug for Token {
     }
 }
 
-/// Whom a process talks to.
+/// The token that a process demands of its peers, and whether it may do without one.
 #[derive(Clone, Debug, Default)]
 pub struct Trust {
     /// The token that every peer must prove.

@@ -5,11 +5,8 @@
 
 mod exposition;
 
-use std::collections::VecDeque;
-use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsFd;
+use std::net::TcpListener;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use actix::Addr;
@@ -18,91 +15,28 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
+use kvmesh_http::{HttpServer, OPEN_METRICS};
 use kvmesh_protocol::wire::Trust;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::MasterError;
 use crate::server::{Report, Server, report};
 
-/// The oldest connection gives way beyond it.
-const MAX_CONNECTIONS: usize = 64;
 const REPORT_LIFETIME: Duration = Duration::from_millis(100);
 /// A serving thread that takes longer to answer is unhealthy.
 const REPORT_TIME: Duration = Duration::from_secs(5);
 
 type Unavailable = (StatusCode, &'static str);
 
-/// The HTTP thread. Dropping it closes the port.
-pub(crate) struct Http {
-    stop: Option<oneshot::Sender<()>>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Http {
-    pub fn start(
-        listener: std::net::TcpListener,
-        server: Addr<Server>,
-        trust: Trust,
-    ) -> Result<Self, MasterError> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(MasterError::internal)?;
-        let listener = {
-            let _inside = runtime.enter();
-            TcpListener::from_std(listener).map_err(MasterError::internal)?
-        };
-        let source = Source { server, trust, latest: Mutex::new(None) };
-        let serving = axum::serve(Door::from(listener), routes(source));
-        let (stop, stopped) = oneshot::channel();
-        let serve = move || {
-            runtime.spawn(serving.into_future());
-            _ = runtime.block_on(stopped);
-        };
-        let thread = thread::Builder::new().name("kvmesh-http".into()).spawn(serve);
-        Ok(Self { stop: Some(stop), thread: Some(thread.map_err(MasterError::internal)?) })
-    }
-}
-
-impl Drop for Http {
-    fn drop(&mut self) {
-        self.stop = None;
-        _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// Keeps idle connections from using up the descriptors that clients need.
-pub struct Door {
+/// Starts the HTTP thread. Dropping the result closes the port.
+pub(crate) fn serve(
     listener: TcpListener,
-    open: VecDeque<std::net::TcpStream>,
-}
-
-impl From<TcpListener> for Door {
-    fn from(listener: TcpListener) -> Self {
-        Self { listener, open: VecDeque::new() }
-    }
-}
-
-impl axum::serve::Listener for Door {
-    type Io = TcpStream;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
-        loop {
-            let (stream, from) = axum::serve::Listener::accept(&mut self.listener).await;
-            if self.open.len() == MAX_CONNECTIONS {
-                _ = self.open.pop_front().map(|oldest| oldest.shutdown(Shutdown::Both));
-            }
-            if let Ok(handle) = stream.as_fd().try_clone_to_owned() {
-                self.open.push_back(handle.into());
-                return (stream, from);
-            }
-        }
-    }
-
-    fn local_addr(&self) -> std::io::Result<SocketAddr> {
-        self.listener.local_addr()
-    }
+    server: Addr<Server>,
+    trust: Trust,
+) -> Result<HttpServer, MasterError> {
+    let source = Source { server, trust, latest: Mutex::new(None) };
+    HttpServer::start(listener, routes(source)).map_err(MasterError::internal)
 }
 
 struct Source {
@@ -156,8 +90,7 @@ async fn readiness(State(source): State<Arc<Source>>) -> Result<&'static str, Un
 
 async fn metrics(State(source): State<Arc<Source>>) -> Result<impl IntoResponse, Unavailable> {
     let text = exposition::render(&*source.report().await?);
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    Ok(([(header::CONTENT_TYPE, kind)], text))
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text))
 }
 
 /// What the page shows. A follower asks its leader, so that any master's page tells all.

@@ -9,74 +9,83 @@ use std::time::{Duration, Instant};
 use actix::{Context, Handler, Message};
 use bytes::Bytes;
 use hashbrown::HashMap;
-use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::handshake::{Greeted, Greeter, Role};
 use kvmesh_protocol::wire::{Address, codec};
 use kvmesh_protocol::{Call, Join, Refusal, Reply, Request, Response, StoreId};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
-use super::linger::{Linger, Rhythm};
-use super::pipe::{Inbound, Outbox};
-use super::{Server, Shared, listener};
+use super::busy_poll::{BusyPoll, Predictor};
+use super::framing::{Inbound, Outbox};
+use super::{Server, Shared, socket};
 use crate::config::is_dialable;
 use crate::metrics;
 use crate::raft::{Driver, Input, RequestId};
 
-/// No request within the stated limits is longer, and decoding one that is could take much memory.
+/// Every valid request is shorter. A longer one is refused undecoded, to bound memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 const MAX_OPEN_PER_CALLER: usize = 16_384;
 const MAX_OPEN: usize = 1 << 20;
-/// A caller with more than this to read is not served until it has.
+/// A caller is not served while more than this many bytes of its replies are unsent.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
 /// The most calls of one connection that are served before the next connection's.
 const CALLS_PER_TURN: usize = 64;
 /// How long calls are served before heartbeats and answers get their turn.
 const SERVING_SLICE: Duration = Duration::from_millis(2);
 const MAX_PROBES: usize = 1024;
-const PROBE_TIME: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type CallerId = u64;
 
 struct Caller {
     outbox: Arc<Outbox>,
+    /// The protocol version agreed with it.
+    version: u16,
     /// Our end of its connection.
     local: Address,
-    /// Set if it is one of a busy client's further connections.
-    line: Option<Rhythm>,
+    role: Role,
+    predictor: Predictor,
     open: usize,
     stores: Vec<StoreId>,
 }
 
-struct Open {
+impl Caller {
+    fn send(&self, call: u64, response: Response) -> io::Result<()> {
+        self.outbox.push(self.version, &Reply { id: call, response })
+    }
+}
+
+struct OpenRequest {
     caller: CallerId,
     call: u64,
-    /// Its place among the timed operations, and when it was taken up.
+    /// The index of its latency histogram, and when serving it began.
     timed: Option<(usize, Instant)>,
 }
 
 #[derive(Default)]
 pub(super) struct Callers {
     connected: HashMap<CallerId, Caller>,
-    open: HashMap<RequestId, Open>,
-    last_ticket: RequestId,
+    open: HashMap<RequestId, OpenRequest>,
+    last_request_id: RequestId,
     /// At most one batch from each connection, in turn.
     waiting: VecDeque<Batch>,
     /// The connection that carried each store's latest poll.
     polling: HashMap<StoreId, CallerId>,
     probes: usize,
-    pub linger: Linger,
+    /// `None` if busy-polling is switched off.
+    busy_poll: Option<BusyPoll>,
 }
 
 /// The calls that one connection has read. It reads no more until they are served.
 pub(super) struct Batch {
     caller: CallerId,
     frames: VecDeque<Bytes>,
-    /// Takes back those that must wait for the caller to read its answers.
+    /// Returns to the connection the calls that must wait until the caller reads its replies.
     rest: oneshot::Sender<VecDeque<Bytes>>,
 }
 
 pub(super) enum CallerEvent {
-    Connected(CallerId, Arc<Outbox>, Address, Role),
+    Connected(CallerId, Arc<Outbox>, Address, Greeted),
     Calls(Batch),
     Closed(CallerId),
     Probed(RequestId, Arc<Request>, Result<(), Refusal>),
@@ -85,12 +94,12 @@ pub(super) enum CallerEvent {
 pub(super) async fn serve(
     mut stream: TcpStream,
     id: CallerId,
-    role: Role,
+    greeted: Greeted,
     shared: &Shared,
 ) -> io::Result<()> {
     let (outbox, local) = (Arc::new(Outbox::default()), stream.local_addr()?);
     let local = std::net::SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port());
-    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into(), role));
+    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into(), greeted));
     let (reader, writer) = stream.split();
     let read = async {
         let mut inbound = Inbound::new(reader, &shared.caller_budget);
@@ -107,7 +116,7 @@ pub(super) async fn serve(
     };
     let ended = tokio::select! {
         biased;
-        ended = outbox.pour_into(writer) => ended,
+        ended = outbox.write_loop(writer) => ended,
         ended = read => ended,
     };
     shared.server.do_send(CallerEvent::Closed(id));
@@ -123,18 +132,18 @@ impl Handler<CallerEvent> for Server {
 
     fn handle(&mut self, event: CallerEvent, context: &mut Context<Self>) {
         match event {
-            CallerEvent::Connected(id, outbox, local, role) => {
-                let line = (role == Role::Line).then(Rhythm::default);
-                let caller = Caller { outbox, local, line, open: 0, stores: Vec::new() };
+            CallerEvent::Connected(id, outbox, local, Greeted { role, version, .. }) => {
+                let (predictor, stores) = Default::default();
+                let caller = Caller { outbox, version, local, role, predictor, open: 0, stores };
                 self.callers.connected.insert(id, caller);
             }
             CallerEvent::Calls(batch) => self.callers.waiting.push_back(batch),
             CallerEvent::Closed(id) => self.on_closed(id),
-            CallerEvent::Probed(ticket, join, outcome) => {
+            CallerEvent::Probed(request_id, join, outcome) => {
                 self.callers.probes -= 1;
                 match outcome {
-                    Ok(()) => self.node.request(ticket, &join, self.now()),
-                    Err(refusal) => self.reply(ticket, Response::Refused(refusal)),
+                    Ok(()) => self.node.request(request_id, &join, self.now()),
+                    Err(refusal) => self.reply(request_id, Response::Refused(refusal)),
                 }
             }
         }
@@ -171,43 +180,41 @@ impl Server {
         !self.callers.waiting.is_empty()
     }
 
-    /// None for a frame that cannot even be refused.
+    /// Returns `None` for a frame that has no call id to refuse it under, which ends the connection.
     fn serve_call(&mut self, id: CallerId, frame: &[u8]) -> Option<()> {
         let (now, callers) = (self.now(), &mut self.callers);
         let caller = callers.connected.get_mut(&id)?;
-        let refuse = |id, refusal| {
-            caller.outbox.push(&Reply { id, response: Response::Refused(refusal) }).ok()
-        };
+        let refuse = |id, refusal| caller.send(id, Response::Refused(refusal)).ok();
         let Call { id: call, request } = match decode_call(frame) {
             Ok(call) => call,
-            Err(reason) => return refuse(call_id(frame)?, Refusal::Invalid(reason)),
+            Err(reason) => return refuse(codec::leading_number(frame)?, Refusal::Invalid(reason)),
         };
         if caller.open >= MAX_OPEN_PER_CALLER || callers.open.len() >= MAX_OPEN {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
         caller.open += 1;
-        caller.line.iter_mut().for_each(|rhythm| rhythm.note_call(self.started + now.monotonic));
-        callers.last_ticket += 1;
-        let ticket = callers.last_ticket;
+        caller.predictor.note_request(self.started + now.monotonic);
+        callers.last_request_id += 1;
+        let request_id = callers.last_request_id;
         let timed =
             metrics::operation(&request).map(|operation| (operation, self.started + now.monotonic));
-        callers.open.insert(ticket, Open { caller: id, call, timed });
+        callers.open.insert(request_id, OpenRequest { caller: id, call, timed });
         match &*request {
-            Request::Join(_) if self.node.is_serving() => self.probe(ticket, request),
+            Request::Join(_) if self.node.is_serving() => self.probe(request_id, request),
             Request::Poll(poll) if self.node.cluster() == Some(poll.member.cluster) => {
                 callers.note_poll(id, poll.member.store);
-                self.node.request(ticket, &request, now);
+                self.node.request(request_id, &request, now);
             }
-            _ => self.node.request(ticket, &request, now),
+            _ => self.node.request(request_id, &request, now),
         }
         Some(())
     }
 
     /// Lets a store join only if it answers at the address that it advertises.
-    fn probe(&mut self, ticket: RequestId, request: Arc<Request>) {
+    fn probe(&mut self, request_id: RequestId, request: Arc<Request>) {
         if self.callers.probes >= MAX_PROBES {
             let busy = Refusal::Busy("too many stores are joining at once; retry".into());
-            return self.reply(ticket, Response::Refused(busy));
+            return self.reply(request_id, Response::Refused(busy));
         }
         self.callers.probes += 1;
         let shared = self.shared.clone();
@@ -220,30 +227,33 @@ impl Server {
                     join.address
                 ))
             });
-            shared.server.do_send(CallerEvent::Probed(ticket, request, outcome));
+            shared.server.do_send(CallerEvent::Probed(request_id, request, outcome));
         });
     }
 
-    pub(super) fn reply(&mut self, ticket: RequestId, mut response: Response) {
-        let Some(open) = self.callers.open.remove(&ticket) else { return };
+    pub(super) fn reply(&mut self, request_id: RequestId, mut response: Response) {
+        let Some(open) = self.callers.open.remove(&request_id) else { return };
         let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
-        if let Some(rhythm) = &mut caller.line {
-            self.callers.linger = rhythm.note_answer(&response, Instant::now());
+        let now = Instant::now();
+        if let Some(busy_poll) = &mut self.callers.busy_poll
+            && let Some(is_expected) = caller.predictor.note_reply(&response, now)
+        {
+            busy_poll.restart(is_expected, now);
         }
         if let Some((operation, began)) = open.timed {
-            self.timings.by_operation[operation].observe(began.elapsed().as_secs_f64());
+            self.timings.by_operation[operation].observe((now - began).as_secs_f64());
         }
         name_own_address(&mut response, &caller.local);
-        if let Err(error) = caller.outbox.push(&Reply { id: open.call, response }) {
+        if let Err(error) = caller.send(open.call, response) {
             let refusal = Refusal::Invalid(format!("{error}; ask for fewer keys at once"));
-            _ = caller.outbox.push(&Reply { id: open.call, response: Response::Refused(refusal) });
+            _ = caller.send(open.call, Response::Refused(refusal));
         }
     }
 
     pub(super) fn reply_to_all(&mut self, response: &Response) {
-        for ticket in self.callers.open.keys().copied().collect::<Vec<_>>() {
-            self.reply(ticket, response.clone());
+        for request_id in self.callers.open.keys().copied().collect::<Vec<_>>() {
+            self.reply(request_id, response.clone());
         }
     }
 
@@ -259,12 +269,21 @@ impl Server {
 }
 
 impl Callers {
-    /// Past it, a store's end is noticed by its silence alone.
+    /// For further stores on one connection, only their silence shows that they have gone.
     const MAX_STORES_PER_CALLER: usize = 1024;
+
+    pub fn new(busy_poll: bool) -> Self {
+        Self { busy_poll: busy_poll.then(BusyPoll::default), ..Self::default() }
+    }
+
+    /// Whether a request is expected so soon that the thread should not sleep.
+    pub fn busy_polls(&mut self) -> bool {
+        self.busy_poll.as_mut().is_some_and(BusyPoll::continues)
+    }
 
     /// How many are connected, and how many of their requests are open.
     pub fn counts(&self) -> (usize, usize) {
-        let callers = self.connected.values().filter(|caller| caller.line.is_none());
+        let callers = self.connected.values().filter(|caller| caller.role == Role::Client);
         (callers.count(), self.open.len())
     }
 
@@ -279,7 +298,7 @@ impl Callers {
     }
 }
 
-/// A lone master may listen on every address. The caller has found one that works.
+/// Replaces a wildcard address, on which a lone master may listen, by the one that the caller used.
 fn name_own_address(response: &mut Response, called: &Address) {
     let own = match response {
         Response::View(view) => view.members.first_mut().map(|it| &mut it.address),
@@ -301,21 +320,16 @@ fn decode_call(frame: &[u8]) -> Result<Call, String> {
     })
 }
 
-/// The number that a call starts with, in whichever width the codec gave it.
-fn call_id(frame: &[u8]) -> Option<u64> {
-    (1..=frame.len().min(9)).find_map(|width| codec::decode(&frame[..width]).ok())
-}
-
 async fn probe(join: &Join, greeter: &Greeter) -> Result<(), String> {
     if !is_dialable(&join.address) {
         return Err("that names no host and port".into());
     }
     let greeter = Greeter { role: Role::Probe, ..greeter.clone() };
-    match tokio::time::timeout(PROBE_TIME, listener::dial(&join.address, &greeter)).await {
+    match tokio::time::timeout(PROBE_TIMEOUT, socket::dial(&join.address, &greeter)).await {
         Ok(Ok((_, greeted))) if greeted.incarnation == join.incarnation => Ok(()),
         Ok(Ok(_)) => Err("another process answers there".into()),
         Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err(format!("nothing answers within {PROBE_TIME:?}")),
+        Err(_) => Err(format!("nothing answers within {PROBE_TIMEOUT:?}")),
     }
 }
 

@@ -1,7 +1,7 @@
-//! What masters tell each other after the handshake, so that Raft never hears from a stranger.
+//! What masters tell each other after the handshake, to keep outsiders away from Raft.
 //!
 //! Raft is safe only if an id always stands for the same disk and the same history. Both ends of a
-//! connection send an [`Introduction`], and each judges the other's.
+//! connection send an [`Introduction`], and each checks the other's.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -45,12 +45,13 @@ pub(super) enum Purpose {
 pub(super) enum Verdict {
     Accept,
     Refuse(&'static str),
-    /// We are the one that is wrong.
+    /// This master's own data or settings are at fault, so it must stop.
     Stop(MasterError),
 }
 
 impl Introduction {
-    /// A master that works is never stopped by a stranger's word, only by its own group's.
+    /// Decides whether to work with `theirs`. Once this master has been part of a working group,
+    /// only a member of that group can make it stop.
     pub fn judge(&self, theirs: &Self) -> Verdict {
         let is_outvoted = theirs.has_been_led && !self.has_been_led;
         let disagree = |id| {

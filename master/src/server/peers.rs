@@ -3,61 +3,62 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use actix::{Context, Handler, Message, MessageResult};
 use kvmesh_protocol::wire::handshake::{HandshakeError, Role};
 use kvmesh_protocol::wire::{Address, codec};
 use kvmesh_protocol::{MasterId, Member};
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use super::framing::{Inbound, Outbox, read_one, write_one};
 use super::introduction::{Introduction, Opening, Purpose, Verdict};
-use super::listener::{self, HANDSHAKE_TIME};
-use super::pipe::{Inbound, Outbox, read_one, write_one};
-use super::{Server, Shared, transfer, version};
+use super::socket::{self, HANDSHAKE_TIMEOUT};
+use super::{Server, Shared, snapshots, version};
 use crate::config::{MAX_MEMBERS, is_dialable};
 use crate::raft::{Input, PeerMessage};
 use crate::storage::{Identity, Job};
 
-/// Messages beyond it are dropped, and Raft sends them again.
+/// Messages beyond this backlog are dropped, and Raft sends them again.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 const FIRST_REDIAL: Duration = Duration::from_millis(20);
 const LAST_REDIAL: Duration = Duration::from_millis(500);
 /// A lost SYN is sent again after a second, and later ever more rarely; a fresh dial is quicker.
-const DIAL_TIME: Duration = Duration::from_secs(2);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// Bytes unacknowledged for this long end a connection, which heals sooner than TCP's back-off.
 const UNACKNOWLEDGED_MS: u32 = 2000;
-const MAX_LINKS: usize = 4 * MAX_MEMBERS;
+const MAX_PEERS: usize = 4 * MAX_MEMBERS;
 const MAX_KNOWN_DIRECTORIES: usize = 1024;
 
 pub(super) struct Peers {
     identity: Identity,
     listen: Address,
-    links: BTreeMap<MasterId, Link>,
+    connected: BTreeMap<MasterId, Peer>,
 }
 
-struct Link {
+struct Peer {
     address: Address,
-    line: Arc<Line>,
+    outbound: Arc<Outbound>,
     task: JoinHandle<()>,
     /// Hangs up the connection on which that master sends to us.
     hang_up: Arc<Notify>,
 }
 
 #[derive(Default)]
-struct Line {
+struct Outbound {
     outbox: Outbox,
-    is_up: AtomicBool,
-    /// The other master has just been heard from, so dialling will work.
+    /// The protocol version of the connection, while it is up.
+    version: Mutex<Option<u16>>,
+    /// Ends the pause before the next dial, because the other master has just connected to us.
     redial: Notify,
 }
 
-impl Drop for Link {
+impl Drop for Peer {
     fn drop(&mut self) {
         self.task.abort();
         self.hang_up.notify_one();
@@ -66,37 +67,41 @@ impl Drop for Link {
 
 impl Peers {
     pub fn new(identity: Identity, listen: Address) -> Self {
-        Self { identity, listen, links: BTreeMap::new() }
+        Self { identity, listen, connected: BTreeMap::new() }
     }
 }
 
 impl Server {
     pub(super) fn send_to_peer(&mut self, to: MasterId, message: &PeerMessage) {
-        let is_sent = self.peers.links.get(&to).is_some_and(|Link { line, .. }| {
-            line.is_up.load(Ordering::Relaxed)
-                && line.outbox.queued_bytes() < MAX_QUEUED_BYTES
-                && line.outbox.push(message).is_ok()
+        let is_sent = self.peers.connected.get(&to).is_some_and(|Peer { outbound, .. }| {
+            outbound.version.lock().is_some_and(|version| {
+                outbound.outbox.queued_bytes() < MAX_QUEUED_BYTES
+                    && outbound.outbox.push(version, message).is_ok()
+            })
         });
         if !is_sent {
             self.input(Input::Unreachable(to));
         }
     }
 
-    /// Makes the links match the group.
-    pub(super) fn relink(&mut self) {
-        self.peers.links.retain(|id, _| !self.node.dismissed().contains(id));
+    /// Connects to the members of the group, and drops the connections to removed ones.
+    pub(super) fn update_peers(&mut self) {
+        self.peers.connected.retain(|id, _| !self.node.dismissed().contains(id));
         for member in self.node.group().members().collect::<Vec<_>>() {
-            self.link(member);
+            self.connect_peer(member);
         }
     }
 
-    fn link(&mut self, member: Member) {
+    fn connect_peer(&mut self, member: Member) {
         let Member { id, address } = member.clone();
-        let is_linked = self.peers.links.get(&id).is_some_and(|link| link.address == address);
-        if id != self.peers.identity.id && !is_linked {
-            let line = Arc::new(Line::default());
-            let task = actix::spawn(keep_up(member, line.clone(), self.shared.clone()));
-            self.peers.links.insert(id, Link { address, line, task, hang_up: Arc::default() });
+        let is_current = self.peers.connected.get(&id).is_some_and(|peer| peer.address == address);
+        if id != self.peers.identity.id && !is_current {
+            let outbound = Arc::new(Outbound::default());
+            let task =
+                actix::spawn(maintain_connection(member, outbound.clone(), self.shared.clone()));
+            self.peers
+                .connected
+                .insert(id, Peer { address, outbound, task, hang_up: Arc::default() });
         }
     }
 
@@ -121,6 +126,7 @@ impl Server {
         });
     }
 
+    /// Checks the introduction of a master on a new connection, and remembers what it tells.
     fn meet(&mut self, theirs: &Introduction) -> Result<(), &'static str> {
         match self.introduction().judge(theirs) {
             Verdict::Accept if self.disk.is_some() => {}
@@ -146,84 +152,85 @@ impl Server {
     fn admit(&mut self, theirs: Introduction) -> Option<Arc<Notify>> {
         let Introduction { id, address, .. } = theirs;
         // A member that is joining, or lags, must answer a leader that it does not know yet.
-        let links = &self.peers.links;
-        if !links.contains_key(&id) && links.len() < MAX_LINKS && is_dialable(&address) {
-            self.link(Member { id, address });
+        let connected = &self.peers.connected;
+        if !connected.contains_key(&id) && connected.len() < MAX_PEERS && is_dialable(&address) {
+            self.connect_peer(Member { id, address });
         }
-        let link = self.peers.links.get_mut(&id)?;
-        link.line.redial.notify_one();
-        std::mem::take(&mut link.hang_up).notify_one();
-        Some(link.hang_up.clone())
+        let peer = self.peers.connected.get_mut(&id)?;
+        peer.outbound.redial.notify_one();
+        std::mem::take(&mut peer.hang_up).notify_one();
+        Some(peer.hang_up.clone())
     }
 }
 
-/// Sends to one master for as long as it is linked.
-async fn keep_up(to: Member, line: Arc<Line>, shared: Arc<Shared>) {
+/// Sends to one master for as long as it is a peer.
+async fn maintain_connection(to: Member, outbound: Arc<Outbound>, shared: Arc<Shared>) {
     let (mut pause, mut last_problem) = (FIRST_REDIAL, None);
     loop {
-        match timeout(DIAL_TIME, open(&to, &shared)).await {
-            Ok(Ok(mut stream)) => {
+        match timeout(DIAL_TIMEOUT, open(&to, &shared)).await {
+            Ok(Ok((mut stream, version))) => {
                 (pause, last_problem) = (FIRST_REDIAL, None);
-                line.is_up.store(true, Ordering::Relaxed);
+                *outbound.version.lock() = Some(version);
                 let (mut reader, writer) = stream.split();
                 tokio::select! {
                     biased;
-                    _ = line.outbox.pour_into(writer) => {}
+                    _ = outbound.outbox.write_loop(writer) => {}
                     _ = reader.read_u8() => {}
                 }
-                line.is_up.store(false, Ordering::Relaxed);
-                line.outbox.clear();
+                *outbound.version.lock() = None;
+                outbound.outbox.clear();
                 shared.server.do_send(Input::Unreachable(to.id));
             }
-            Ok(Err(Failed::Refused(problem))) if last_problem.as_ref() != Some(&problem) => {
+            Ok(Err(DialError::Refused(problem))) if last_problem.as_ref() != Some(&problem) => {
                 tracing::warn!("cannot work with master {} at {}: {problem}", to.id, to.address);
                 last_problem = Some(problem);
             }
-            Ok(Err(Failed::Refused(_) | Failed::Unreachable)) | Err(_) => {}
+            Ok(Err(DialError::Refused(_) | DialError::Unreachable)) | Err(_) => {}
         }
-        _ = timeout(pause, line.redial.notified()).await;
+        _ = timeout(pause, outbound.redial.notified()).await;
         pause = LAST_REDIAL.min(2 * pause);
     }
 }
 
-enum Failed {
+enum DialError {
     Unreachable,
     Refused(String),
 }
 
-impl From<io::Error> for Failed {
+impl From<io::Error> for DialError {
     fn from(_: io::Error) -> Self {
         Self::Unreachable
     }
 }
 
-async fn open(to: &Member, shared: &Shared) -> Result<TcpStream, Failed> {
-    let mut stream = match listener::dial(&to.address, &shared.greeter).await {
-        Ok((stream, greeted)) if greeted.role == Role::Master => stream,
-        Ok(_) => return Err(Failed::Refused("what listens there is not a master".into())),
-        Err(HandshakeError::Io(_)) => return Err(Failed::Unreachable),
-        Err(error) => return Err(Failed::Refused(error.to_string())),
+async fn open(to: &Member, shared: &Shared) -> Result<(TcpStream, u16), DialError> {
+    let (mut stream, version) = match socket::dial(&to.address, &shared.greeter).await {
+        Ok((stream, greeted)) if greeted.role == Role::Master => (stream, greeted.version),
+        Ok(_) => return Err(DialError::Refused("what listens there is not a master".into())),
+        Err(HandshakeError::Io(_)) => return Err(DialError::Unreachable),
+        Err(error) => return Err(DialError::Refused(error.to_string())),
     };
     rustix::net::sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_MS)
         .map_err(io::Error::from)?;
     let from = shared.server.send(Introduce).await.map_err(io::Error::other)?;
-    write_one(&mut stream, &Opening { to: to.id, purpose: Purpose::Messages, from }).await?;
+    write_one(&mut stream, version, &Opening { to: to.id, purpose: Purpose::Messages, from })
+        .await?;
     let theirs: Introduction = read_one(&mut stream).await?;
     if theirs.id != to.id {
-        return Err(Failed::Refused(format!("master {} answers there", theirs.id)));
+        return Err(DialError::Refused(format!("master {} answers there", theirs.id)));
     }
     let verdict = shared.server.send(Meet(theirs)).await.map_err(io::Error::other)?;
-    verdict.map(|()| stream).map_err(|reason| Failed::Refused(reason.into()))
+    verdict.map(|()| (stream, version)).map_err(|reason| DialError::Refused(reason.into()))
 }
 
 /// Receives from a master that has dialled us.
-pub(super) async fn serve(mut stream: TcpStream, shared: &Shared) -> io::Result<()> {
-    let Opening { to, purpose, from } = timeout(HANDSHAKE_TIME, read_one(&mut stream)).await??;
+pub(super) async fn serve(mut stream: TcpStream, version: u16, shared: &Shared) -> io::Result<()> {
+    let Opening { to, purpose, from } = timeout(HANDSHAKE_TIMEOUT, read_one(&mut stream)).await??;
     let ours = shared.server.send(Introduce).await.map_err(io::Error::other)?;
     // Sent even to one that we will refuse, so that it can tell if the fault is its own.
-    write_one(&mut stream, &ours).await?;
+    write_one(&mut stream, version, &ours).await?;
     if to == version::ANY_MASTER {
-        return write_one(&mut stream, &shared.supported_version).await;
+        return write_one(&mut stream, version, &shared.supported_version).await;
     }
     if to != ours.id {
         return Err(io::Error::other(format!("it is looking for master {to}")));
@@ -232,7 +239,7 @@ pub(super) async fn serve(mut stream: TcpStream, shared: &Shared) -> io::Result<
     verdict.map_err(io::Error::other)?;
     let id = from.id;
     if let Purpose::Snapshot { term } = purpose {
-        return transfer::receive(stream, id, term, shared);
+        return snapshots::receive(stream, id, term, shared);
     }
     let hang_up = shared.server.send(Admit(from)).await.map_err(io::Error::other)?;
     let hang_up = hang_up.ok_or_else(|| io::Error::other("it cannot be answered"))?;

@@ -9,12 +9,12 @@ use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec};
 use kvmesh_protocol::{Call, NamespaceStatus, Reply, Request, Response, Status, View};
 use tokio::sync::OnceCell;
 
-use super::pipe::{Budget, Inbound, write_one};
-use super::{Server, listener};
+use super::framing::{Budget, Inbound, write_one};
+use super::{Server, socket};
 use crate::metrics::Timings;
 use crate::raft::{Driver, Health};
 
-const LEADER_TIME: Duration = Duration::from_secs(1);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One master at one moment.
 pub(crate) struct Report {
@@ -52,14 +52,14 @@ impl Handler<Ask> for Server {
 }
 
 impl Report {
-    /// Our own if we lead, or else the leader's if it answers.
+    /// The cluster's status: our own if we lead, or else the leader's if it answers.
     pub async fn cluster_status(&self, trust: &Trust) -> Option<&Status> {
         if let Some((status, _)) = &self.catalog {
             return Some(status);
         }
         let leader = self.view.members.iter().find(|it| Some(it.id) == self.view.leader)?;
         let ask = || async {
-            tokio::time::timeout(LEADER_TIME, ask_status(&leader.address, trust)).await.ok()?
+            tokio::time::timeout(LEADER_TIMEOUT, ask_status(&leader.address, trust)).await.ok()?
         };
         self.leaders_status.get_or_init(ask).await.as_ref()
     }
@@ -67,8 +67,10 @@ impl Report {
 
 async fn ask_status(address: &Address, trust: &Trust) -> Option<Status> {
     let greeter = Greeter::new(trust.clone(), Role::Client, Incarnation::mint());
-    let (mut stream, _) = listener::dial(address, &greeter).await.ok()?;
-    write_one(&mut stream, &Call { id: 0, request: Arc::new(Request::Status) }).await.ok()?;
+    let (mut stream, greeted) = socket::dial(address, &greeter).await.ok()?;
+    write_one(&mut stream, greeted.version, &Call { id: 0, request: Arc::new(Request::Status) })
+        .await
+        .ok()?;
     let mut frames = Default::default();
     Inbound::new(stream, &Budget::default()).receive(&mut frames).await.ok()?;
     match codec::decode(frames.front()?).ok()? {

@@ -10,9 +10,9 @@ use std::time::Duration;
 use kvmesh_protocol::wire::handshake::{Greeter, Role};
 use kvmesh_protocol::{MasterId, Member};
 
+use super::framing::{read_one, write_one};
 use super::introduction::{Introduction, Opening, Purpose};
-use super::listener::dial;
-use super::pipe::{read_one, write_one};
+use super::socket::dial;
 use crate::catalog::ClusterVersion;
 
 /// No master has this id.
@@ -30,7 +30,7 @@ pub(super) async fn ask(
         let (mut stream, greeted) = dial(&to.address, greeter).await.ok()?;
         (greeted.role == Role::Master).then_some(())?;
         let opening = Opening { to: ANY_MASTER, purpose: Purpose::Messages, from };
-        write_one(&mut stream, &opening).await.ok()?;
+        write_one(&mut stream, greeted.version, &opening).await.ok()?;
         read_one(&mut stream).await.ok().filter(|theirs: &Introduction| theirs.id == to.id)?;
         match read_one(&mut stream).await {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {

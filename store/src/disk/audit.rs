@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::MAX_KEYS_PER_REQUEST;
-use kvmesh_protocol::link::Link;
 use kvmesh_protocol::{CheckDisk, Joined, Request, Response};
+use kvmesh_rpc::MasterClient;
 use tokio::task::spawn_blocking;
 
 use super::Disk;
@@ -16,9 +16,9 @@ const PAUSE_BETWEEN_AUDITS: Duration = Duration::from_secs(1);
 
 /// Audits the disk now, and again whenever it may hold forgotten replicas, until this future is
 /// dropped.
-pub async fn keep_tidy(disk: Arc<Disk>, link: Link, member: Joined) {
+pub async fn keep_tidy(disk: Arc<Disk>, master: MasterClient, member: Joined) {
     loop {
-        if audit(&disk, &link, member).await.is_some() {
+        if audit(&disk, &master, member).await.is_some() {
             disk.shared.audit_needed.notified().await;
         }
         tokio::time::sleep(PAUSE_BETWEEN_AUDITS).await;
@@ -26,7 +26,7 @@ pub async fn keep_tidy(disk: Arc<Disk>, link: Link, member: Joined) {
 }
 
 /// Returns `None` if it could not finish.
-async fn audit(disk: &Disk, link: &Link, member: Joined) -> Option<()> {
+async fn audit(disk: &Disk, master: &MasterClient, member: Joined) -> Option<()> {
     let mut after = None;
     loop {
         let shared = disk.shared.clone();
@@ -36,7 +36,7 @@ async fn audit(disk: &Disk, link: &Link, member: Joined) -> Option<()> {
         after = Some(last);
 
         let check = CheckDisk { member, disk: disk.id(), replicas: replicas.clone() };
-        let answer = link.call(Request::CheckDisk(check), Instant::now() + CALL_TIMEOUT).await;
+        let answer = master.call(Request::CheckDisk(check), Instant::now() + CALL_TIMEOUT).await;
         let Ok(Response::Flags(wanted)) = answer else { return None };
         let unwanted = replicas.into_iter().zip(wanted).filter(|&(_, wanted)| !wanted);
         disk.discard(unwanted.map(|(replica, _)| replica).collect());

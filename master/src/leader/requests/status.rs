@@ -46,6 +46,7 @@ pub fn cluster(cx: &Context) -> Status {
         object_bytes = object_bytes.saturating_sub(disk.sole_bytes);
     }
     Status {
+        cluster_version: catalog.version().0.into(),
         healthy: !stores.is_empty() && stores.iter().all(|it| it.state != StoreState::Suspect),
         cluster: cx.cluster,
         term: cx.term,

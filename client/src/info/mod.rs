@@ -1,0 +1,13 @@
+//! The descriptions of objects and clusters that the API returns.
+//!
+//! They are separate from the messages of the same names, so that those can gain fields. A type here
+//! that is not `#[non_exhaustive]` never changes, because callers may construct or match it.
+
+mod cluster;
+mod object;
+
+pub use cluster::{
+    ClusterStatus, MasterRole, MasterStatus, NamespaceStatus, Status, StoreState, StoreStatus,
+    TierUsage,
+};
+pub use object::{Listed, ObjectInfo, ReplicaInfo};

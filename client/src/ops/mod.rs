@@ -1,0 +1,8 @@
+//! The steps of each kind of call.
+
+pub(crate) mod call;
+mod copy;
+pub(crate) mod edit;
+pub(crate) mod get;
+pub(crate) mod lookup;
+pub(crate) mod put;

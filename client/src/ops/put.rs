@@ -1,0 +1,411 @@
+//! Puts: reserve space at the leader, copy the bytes to the stores, and commit.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use kvmesh_protocol::{
+    Commit, Grant, Key, Landing, NewObject, Parent, Pin, Placements, PutTerms, Request, Reserve,
+    Reserved, Route, Shortage, StoreId, limits,
+};
+use kvmesh_transfer::{self as transfer, Transport};
+use tracing::debug_span;
+
+use super::call::{Call, Repeat, Retries, Sent, one_each, payload};
+use super::copy::{CopyPlan, Direction, Moved, is_permanent};
+use crate::session::{Handle, WriteSeq};
+use crate::{Error, ErrorKind, Result, Source};
+
+/// One reservation's worth: large enough to hide a round trip behind its copy, small enough to
+/// leave the pool to others.
+const CHUNK_BYTES: u64 = 128 << 20;
+const CHUNK_KEYS: usize = 1024;
+/// How long a put waits for missing stores, which may be rejoining a restarted master.
+const JOIN_GRACE: Duration = Duration::from_secs(3);
+/// The time allowed for giving back a reservation whose call has already ended.
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(5);
+
+const BEING_WRITTEN: Error = Error::fixed(
+    ErrorKind::TimedOut,
+    "another writer had not finished this key by the deadline; retry, or allow a longer timeout",
+);
+
+/// One object to store.
+pub struct Put<'a> {
+    key: Key,
+    source: Source<'a>,
+    parent: Parent,
+    group: Option<String>,
+}
+
+impl<'a> Put<'a> {
+    /// Stores `source` under `key`. Its parent is the object before it in the batch.
+    pub fn new(key: impl AsRef<str>, source: impl Into<Source<'a>>) -> Self {
+        Self {
+            key: key.as_ref().into(),
+            source: source.into(),
+            parent: Parent::Previous,
+            group: None,
+        }
+    }
+
+    /// Names the block before this one in its prompt, or says that there is none.
+    pub fn parent(self, key: Option<&str>) -> Self {
+        Self { parent: key.map_or(Parent::None, |key| Parent::Key(key.to_owned())), ..self }
+    }
+
+    /// Names the group of siblings, such as K and V, that are useless apart.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: Some(name.into()), ..self }
+    }
+
+    fn checked_size(&self) -> Result<u64> {
+        limits::check_key(&self.key)?;
+        if let Parent::Key(parent) = &self.parent {
+            limits::check_key(parent)?;
+        }
+        limits::check_name("group", self.group.as_deref().unwrap_or_default())?;
+        self.source.spans.length()
+    }
+}
+
+/// What all objects of one put have in common.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// The copies that each gets, on as many stores: 1 by default.
+    pub replicas: u8,
+    /// Switches a key that is in use to the new object. Otherwise the first put wins.
+    pub replace: bool,
+    /// How firmly the objects resist eviction.
+    pub pin: Pin,
+    /// How long until they expire.
+    pub time_to_live: Option<Duration>,
+    /// The host or store address for the first copy, in place of the client's own host.
+    pub near: Option<String>,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self { replicas: 1, replace: false, pin: Pin::None, time_to_live: None, near: None }
+    }
+}
+
+impl PutOptions {
+    /// Sets [`PutOptions::replicas`].
+    pub fn replicas(self, replicas: u8) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// Sets [`PutOptions::replace`].
+    pub fn replace(self) -> Self {
+        Self { replace: true, ..self }
+    }
+}
+
+/// A key that is now readable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stored {
+    /// False if the key was already in use, and kept its bytes.
+    pub written: bool,
+    /// What carried the first copy, if any bytes moved.
+    pub transport: Option<Transport>,
+}
+
+pub(crate) fn put(handle: &Handle, puts: &[Put], options: &PutOptions) -> Vec<Result<Stored>> {
+    let _span = debug_span!("put", keys = puts.len(), replicas = options.replicas).entered();
+    let pieces = puts.iter().map(|put| put.source.spans.runs.len()).sum();
+    let begun = Call::begin(handle, puts.len(), pieces).and_then(|call| {
+        limits::check_replicas(options.replicas)?;
+        Ok(call)
+    });
+    match begun {
+        Ok(call) => PutCall::new(call, puts, options).run(),
+        Err(error) => vec![Err(error); puts.len()],
+    }
+}
+
+/// Where one object stands. An unfinished one keeps the reason, to report if time runs out.
+enum Progress {
+    Unfinished { size: u64, last_error: Option<Error> },
+    Finished(Result<Stored>),
+}
+
+/// A reservation whose request or commit is on its way.
+struct Chunk<'a> {
+    objects: Vec<usize>,
+    seq: WriteSeq,
+    sent: Sent<'a>,
+}
+
+/// A chunk that was copied, with what carried each object.
+type Committing<'a> = (Chunk<'a>, Vec<Option<Transport>>);
+
+struct PutCall<'a> {
+    call: Call<'a>,
+    puts: &'a [Put<'a>],
+    options: &'a PutOptions,
+    progress: Vec<Progress>,
+    /// The stores that the leader is asked not to choose, unless there are no others.
+    avoid: Vec<StoreId>,
+    /// How many of those were known when this round began.
+    avoided: usize,
+    short_of_stores_since: Option<Instant>,
+    /// Whether the cluster has enough stores at all, if that was asked in this round.
+    enough_stores: Option<bool>,
+}
+
+impl<'a> PutCall<'a> {
+    fn new(call: Call<'a>, puts: &'a [Put<'a>], options: &'a PutOptions) -> Self {
+        let progress = puts.iter().map(|put| match put.checked_size() {
+            Ok(size) => Progress::Unfinished { size, last_error: None },
+            Err(error) => Progress::Finished(Err(error)),
+        });
+        let (progress, avoid) = (progress.collect(), call.session.health.unhealthy(call.started));
+        Self {
+            call,
+            puts,
+            options,
+            progress,
+            avoid,
+            avoided: 0,
+            short_of_stores_since: None,
+            enough_stores: None,
+        }
+    }
+
+    fn run(mut self) -> Vec<Result<Stored>> {
+        let stopped = self.rounds().err().unwrap_or(Error::TIMED_OUT);
+        let results = self.progress.into_iter().map(|progress| match progress {
+            Progress::Finished(result) => result,
+            Progress::Unfinished { last_error, .. } => Err(stopped.clone().or_cause(last_error)),
+        });
+        let results: Vec<_> = results.collect();
+        self.call.session.counters.puts.record(self.call.started, &results);
+        results
+    }
+
+    fn rounds(&mut self) -> Result<()> {
+        let mut rounds = Retries::new();
+        loop {
+            let unfinished: VecDeque<_> =
+                (0..self.puts.len()).filter(|&at| self.unfinished_size(at).is_some()).collect();
+            if !rounds.next_round(&self.call, unfinished.len())? {
+                return Ok(());
+            }
+            self.round(unfinished)?;
+        }
+    }
+
+    /// Tries each object once. While a chunk is copied, the next is reserved and the last committed.
+    /// A round ends with nothing reserved, so writers that wait for space cannot deadlock.
+    fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
+        (self.avoided, self.enough_stores) = (self.avoid.len(), None);
+        let mut committing = None;
+        let copied = self.copy_chunks(&mut queue, &mut committing);
+        // A commit that was sent is awaited even if a later chunk failed, as its keys may be stored.
+        self.finish_commit(committing).and(copied)
+    }
+
+    fn copy_chunks(
+        &mut self,
+        queue: &mut VecDeque<usize>,
+        committing: &mut Option<Committing<'a>>,
+    ) -> Result<()> {
+        let mut next = self.reserve(queue)?;
+        while let Some(Chunk { objects, seq, sent }) = next {
+            let reserved = debug_span!("reserve", keys = objects.len())
+                .in_scope(|| self.call.wait_for_write(&seq, sent, Repeat::Harmless))?;
+            next = self.reserve(queue)?;
+            let Some(reserved) = reserved else { continue };
+            let written = self.write(objects, seq, payload!(reserved, Reserved)?)?;
+            self.finish_commit(std::mem::replace(committing, written))?;
+        }
+        Ok(())
+    }
+
+    fn unfinished_size(&self, at: usize) -> Option<u64> {
+        match self.progress[at] {
+            Progress::Unfinished { size, .. } => Some(size),
+            Progress::Finished(_) => None,
+        }
+    }
+
+    fn note_error(&mut self, at: usize, error: Error, is_fatal: bool) {
+        match &mut self.progress[at] {
+            Progress::Unfinished { last_error, .. } if !is_fatal => *last_error = Some(error),
+            Progress::Finished(_) => {}
+            progress => *progress = Progress::Finished(Err(error)),
+        }
+    }
+
+    fn reserve(&self, queue: &mut VecDeque<usize>) -> Result<Option<Chunk<'a>>> {
+        let room = queue.len().min(CHUNK_KEYS);
+        let (mut objects, mut wanted) = (Vec::with_capacity(room), Vec::with_capacity(room));
+        let mut bytes = 0u64;
+        while bytes < CHUNK_BYTES
+            && objects.len() < CHUNK_KEYS
+            && let Some(at) = queue.pop_front()
+        {
+            let size = self.unfinished_size(at).unwrap_or_default();
+            wanted.push(self.describe(at, size, objects.last().copied()));
+            objects.push(at);
+            bytes = bytes.saturating_add(size);
+        }
+        if objects.is_empty() {
+            return Ok(None);
+        }
+        let terms = PutTerms {
+            namespace: self.call.namespace(),
+            replicas: self.options.replicas,
+            replace: self.options.replace,
+            pin: self.options.pin,
+            time_to_live: self.options.time_to_live,
+            near: self.options.near.clone().unwrap_or_else(|| self.call.session.near()),
+            avoid: self.avoid.clone(),
+        };
+        let seq = self.call.next_seq()?;
+        let reserve = Reserve { id: seq.id(), terms, objects: wanted };
+        Ok(Some(Chunk { objects, seq, sent: self.call.send(Request::Reserve(reserve)) }))
+    }
+
+    /// `before` is the object before this one in the request, which need not be so in the call.
+    fn describe(&self, at: usize, size: u64, before: Option<usize>) -> NewObject {
+        let put = &self.puts[at];
+        let parent = match (&put.parent, at.checked_sub(1)) {
+            (Parent::Previous, Some(previous)) if Some(previous) != before => {
+                let key = &self.puts[previous].key;
+                limits::check_key(key).map_or(Parent::None, |()| Parent::Key(key.to_string()))
+            }
+            (parent, _) => parent.clone(),
+        };
+        NewObject { key: put.key.clone(), size, parent, group: put.group.clone() }
+    }
+
+    /// Copies what was granted and sends the commit, if there is one to wait for.
+    fn write(
+        &mut self,
+        objects: Vec<usize>,
+        mut seq: WriteSeq,
+        Reserved { grants, routes }: Reserved,
+    ) -> Result<Option<Committing<'a>>> {
+        let grants = one_each(grants, objects.len())?;
+        let pieces: usize = objects.iter().map(|&at| self.puts[at].source.spans.runs.len()).sum();
+        let mut plan = CopyPlan::new(&routes, pieces * usize::from(self.options.replicas));
+        for (&at, grant) in objects.iter().zip(&grants) {
+            match grant {
+                Grant::Write(placements) => {
+                    let whole = 0..self.unfinished_size(at).unwrap_or_default();
+                    let whole = std::slice::from_ref(&whole);
+                    for copy in placements {
+                        plan.add(copy.route, &copy.extents, whole, &self.puts[at].source.spans)?;
+                    }
+                }
+                Grant::AlreadyStored => {
+                    let stored = Stored { written: false, transport: None };
+                    self.progress[at] = Progress::Finished(Ok(stored));
+                }
+                Grant::BeingWritten => self.note_error(at, BEING_WRITTEN, false),
+                Grant::Refused(shortage) => self.refused(at, shortage),
+            }
+        }
+        if !grants.iter().any(|grant| matches!(grant, Grant::Write(_))) {
+            return Ok(None);
+        }
+
+        let moved = plan.run(&self.call, Direction::Write(seq.epoch()));
+        for (route, moved) in routes.iter().zip(&moved) {
+            if let Some(Err(error)) = moved {
+                self.note_failed_copy(route, error, &mut seq);
+            }
+        }
+        let landed = objects.iter().zip(&grants).map(|(&at, grant)| match grant {
+            Grant::Write(placements) => self.landing(at, placements, &routes, &moved),
+            _ => (Landing::Dropped, None),
+        });
+        let (landings, transports) = landed.unzip();
+        let commit = Request::Commit(Commit { id: seq.id(), landings });
+        if let Err(stopped) = self.call.check() {
+            self.call.session.master.send(commit, Instant::now() + CLEAN_UP_TIMEOUT, |_| drop(seq));
+            return Err(stopped);
+        }
+        Ok(Some((Chunk { objects, seq, sent: self.call.send(commit) }, transports)))
+    }
+
+    fn note_failed_copy(&mut self, route: &Route, error: &transfer::Error, seq: &mut WriteSeq) {
+        if error.may_still_land() {
+            seq.keep_unsettled();
+        }
+        match error.kind() {
+            transfer::ErrorKind::Fenced => seq.end_epoch(),
+            _ if self.avoid.contains(&route.store) => {}
+            _ => self.avoid.push(route.store),
+        }
+    }
+
+    fn landing(
+        &mut self,
+        at: usize,
+        placements: &Placements,
+        routes: &[Route],
+        moved: &[Option<Moved>],
+    ) -> (Landing, Option<Transport>) {
+        let (mut landing, mut first) = (Landing::Landed, None);
+        for route in placements.iter().map(|copy| copy.route as usize) {
+            match &moved[route] {
+                Some(_) if self.unfinished_size(at) == Some(0) => {}
+                None => {}
+                Some(Ok(transport)) => first = first.or(Some(*transport)),
+                Some(Err(error)) => {
+                    let unknown = error.may_still_land() || landing == Landing::Unknown;
+                    landing = if unknown { Landing::Unknown } else { Landing::Dropped };
+                    // The leader offers a store that we asked to avoid only when it has no other.
+                    let last_resort = self.avoid[..self.avoided].contains(&routes[route].store);
+                    self.note_error(at, error.clone().into(), last_resort && is_permanent(error));
+                }
+            }
+        }
+        (landing, first)
+    }
+
+    fn finish_commit(&mut self, commit: Option<Committing<'a>>) -> Result<()> {
+        let Some((Chunk { objects, seq, sent }, transports)) = commit else { return Ok(()) };
+        let _span = debug_span!("commit", keys = objects.len()).entered();
+        let repeat = if self.options.replace { Repeat::Harmful } else { Repeat::Harmless };
+        let Some(response) = self.call.wait_for_write(&seq, sent, repeat)? else {
+            return Ok(());
+        };
+        let visible = one_each(payload!(response, Flags)?, objects.len())?;
+        for ((at, transport), visible) in objects.into_iter().zip(transports).zip(visible) {
+            if visible {
+                self.progress[at] = Progress::Finished(Ok(Stored { written: true, transport }));
+            }
+        }
+        Ok(())
+    }
+
+    fn refused(&mut self, at: usize, shortage: &Shortage) {
+        let is_fatal = match shortage {
+            Shortage::Occupied(_) => false,
+            Shortage::Stores { .. } => {
+                self.short_of_stores_since.get_or_insert_with(Instant::now).elapsed() >= JOIN_GRACE
+                    && !self.has_enough_stores()
+            }
+            _ => true,
+        };
+        self.note_error(at, shortage.clone().into(), is_fatal);
+    }
+
+    /// Suspect stores count, because they may recover before the deadline.
+    fn has_enough_stores(&mut self) -> bool {
+        use kvmesh_protocol::StoreState::{Suspect, Up};
+        *self.enough_stores.get_or_insert_with(|| {
+            let status = self.call.ask(Request::Status).and_then(|status| payload!(status, Status));
+            status.ok().is_none_or(|status| {
+                let stores =
+                    status.stores.iter().filter(|store| matches!(store.state, Up | Suspect));
+                stores.count() >= usize::from(self.options.replicas)
+            })
+        })
+    }
+}

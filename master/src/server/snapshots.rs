@@ -1,0 +1,98 @@
+//! Snapshots between masters. Each has a connection and a thread of its own, so that neither
+//! heartbeats nor callers wait behind it.
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use actix::{Context, Handler, Message};
+use kvmesh_protocol::MasterId;
+use kvmesh_protocol::wire::{Address, frame};
+
+use super::introduction::{Introduction, Opening, Purpose};
+use super::socket::HANDSHAKE_TIMEOUT;
+use super::{Server, Shared};
+use crate::raft::{Input, SnapshotMeta};
+use crate::state::Snapshot;
+use crate::storage::{Job, stream};
+
+/// How long either end waits for the other to make any progress.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The receiver builds its indexes and syncs its copy before it acknowledges.
+const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Server {
+    pub(super) fn send_snapshot(
+        &mut self,
+        to: MasterId,
+        term: u64,
+        point: SnapshotMeta,
+        chunks: Snapshot,
+    ) {
+        let opening =
+            Opening { to, purpose: Purpose::Snapshot { term }, from: self.introduction() };
+        let (address, shared) = (self.node.group().address(to).cloned(), self.shared.clone());
+        let work = move || {
+            let address = address.ok_or_else(|| io::Error::other("it is no longer a member"));
+            let sent =
+                address.and_then(|address| send(&address, &opening, &point, chunks, &shared));
+            if let Err(error) = &sent {
+                tracing::info!(to, %error, "a snapshot was not delivered");
+            }
+            shared.server.do_send(Input::SnapshotSent { to, term, delivered: sent.is_ok() });
+        };
+        if std::thread::Builder::new().name("kvmesh-snapshot".into()).spawn(work).is_err() {
+            self.input(Input::SnapshotSent { to, term, delivered: false });
+        }
+    }
+}
+
+fn send(
+    address: &Address,
+    opening: &Opening,
+    point: &SnapshotMeta,
+    chunks: Snapshot,
+    shared: &Shared,
+) -> io::Result<()> {
+    let connect = |socket| TcpStream::connect_timeout(&socket, HANDSHAKE_TIMEOUT).ok();
+    let socket = address.resolve()?.into_iter().find_map(connect);
+    let mut socket = socket.ok_or(io::ErrorKind::NotConnected)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(STALL_TIMEOUT))?;
+    socket.set_write_timeout(Some(STALL_TIMEOUT))?;
+    let version = shared.greeter.call(&mut socket).map_err(io::Error::other)?.version;
+    let mut bytes = Vec::new();
+    frame::append_for(version, opening, &mut bytes)?;
+    socket.write_all(&bytes)?;
+    // The receiver checks our introduction, and hangs up if it refuses it.
+    frame::read::<Introduction>(&mut socket)?;
+    stream::write(&mut socket, point, chunks, || !shared.server.connected())?;
+    socket.set_read_timeout(Some(ACKNOWLEDGEMENT_TIMEOUT))?;
+    frame::read(&mut socket)
+}
+
+/// Hands a connection on which a snapshot is about to arrive to the disk's threads.
+pub(super) fn receive(
+    stream: tokio::net::TcpStream,
+    from: MasterId,
+    term: u64,
+    shared: &Shared,
+) -> io::Result<()> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+    shared.server.do_send(Job::Receive { from, term, stream });
+    Ok(())
+}
+
+impl Message for Job {
+    type Result = ();
+}
+
+impl Handler<Job> for Server {
+    type Result = ();
+
+    fn handle(&mut self, job: Job, _: &mut Context<Self>) {
+        self.submit(job);
+    }
+}

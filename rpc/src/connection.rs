@@ -1,0 +1,275 @@
+//! The socket to the leader, shared by the background task and the threads that make calls.
+//!
+//! Handing a call to the background task and getting its answer back wakes two threads, which
+//! roughly doubles a short round trip. So a caller writes its request itself, and one blocked
+//! caller at a time reads the socket, delivering whatever answers arrive. The background task is
+//! woken only for I/O that no caller is doing. It waits on an epoll instance that holds just this
+//! socket, so that any thread can change what wakes it without waking it.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use kvmesh_protocol::Request;
+use kvmesh_wire::frame::Splitter;
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::sync::Notify;
+
+use crate::calls::{Callback, Calls, RequestId};
+use crate::error::RpcError;
+
+/// With more calls open than this, the background task writes them, many in one system call.
+const MAX_DIRECT_CALLS: usize = 4;
+/// How long a caller reads the socket before it leaves that to the background task. While it reads,
+/// it does not notice a timeout or a failover.
+const DIRECT_READ_TIMEOUT: Duration = Duration::from_millis(10);
+/// How long a caller busy-polls, as long as answers come within this time.
+const BUSY_POLL_FOR: Duration = Duration::from_micros(500);
+const READ_BYTES: usize = 64 << 10;
+/// The most reads in a row by the background task, whose thread has other work too.
+const READS_PER_TURN: usize = 16;
+/// The events that always wake the background task.
+const BASE_INTEREST: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
+
+/// The ways to shorten a blocking call. By default none is used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Callers use the socket on their own threads. Otherwise the background task does all I/O.
+    pub direct_calls: bool,
+    /// A caller that reads the socket busy-polls it briefly before it sleeps.
+    pub busy_poll: bool,
+}
+
+pub(crate) struct Connection {
+    state: Mutex<State>,
+    /// Readable when the socket has an event that the background task must handle.
+    pub epoll: Arc<OwnedFd>,
+    /// Tells the background task that it has work other than I/O.
+    pub wake_driver: Notify,
+    options: Options,
+}
+
+#[derive(Default)]
+struct State {
+    calls: Calls,
+    socket: Option<Socket>,
+    /// A caller is reading the socket. No other thread may, or that caller could sleep on although
+    /// its answer has been taken.
+    caller_is_reading: bool,
+    /// Some unanswered call has no thread that will read the socket for it.
+    needs_reader: bool,
+    /// The last answer that a caller read took longer than [`BUSY_POLL_FOR`].
+    is_slow: bool,
+    is_closed: bool,
+}
+
+struct Socket {
+    stream: Arc<TcpStream>,
+    /// Room for one read.
+    scratch: Box<[u8]>,
+    /// The start of a frame whose end has yet to arrive.
+    received: BytesMut,
+    interest: EventFlags,
+}
+
+impl Connection {
+    pub fn new(options: Options) -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        Ok(Self { state: Mutex::default(), epoll, wake_driver: Notify::new(), options })
+    }
+
+    /// Changes the state, and then acts on the change. Callbacks run once the lock is released.
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let (next_tick, had_view) = (state.calls.next_tick(), state.calls.view.is_some());
+        let result = change(&mut state);
+        state.needs_reader &= state.calls.awaits_reply();
+        if state.update_interest(&self.epoll).is_err() {
+            state.calls.disconnect();
+        }
+        let is_lost = state.calls.detector().is_none() && state.close_socket(&self.epoll);
+        let has_news =
+            state.calls.next_tick() != next_tick || (state.calls.view.is_some() && !had_view);
+        let finished = std::mem::take(&mut state.calls.finished);
+        drop(state);
+        if is_lost || has_news {
+            self.wake_driver.notify_one();
+        }
+        finished.into_iter().for_each(|(done, answer)| done(answer));
+        result
+    }
+
+    /// Gives the background task the state machine.
+    pub fn with_calls<R>(&self, work: impl FnOnce(&mut Calls) -> R) -> R {
+        self.update(|state| {
+            let result = work(&mut state.calls);
+            state.needs_reader |= state.calls.detector().is_some_and(|it| it.awaits_ping());
+            result
+        })
+    }
+
+    /// Opens a call. If `will_wait`, the caller means to call [`Self::read_answer`] for it.
+    pub fn send(
+        &self,
+        request: Arc<Request>,
+        deadline: Instant,
+        done: Callback,
+        will_wait: bool,
+    ) -> RequestId {
+        self.update(|state| {
+            let id = state.calls.open(request, deadline, done, Instant::now());
+            state.needs_reader |= !(will_wait && self.options.direct_calls);
+            if state.is_closed {
+                state.calls.fail_all(&RpcError::Closed);
+            } else if self.options.direct_calls && state.calls.open_count() <= MAX_DIRECT_CALLS {
+                state.write();
+            }
+            id
+        })
+    }
+
+    /// Reads the socket on this thread until call `id` has ended. It returns sooner if that takes
+    /// long or another caller is reading, and the call is then some other thread's to finish.
+    pub fn read_answer(&self, id: RequestId) {
+        let reading = self.update(|state| {
+            let may_read = self.options.direct_calls && !state.caller_is_reading;
+            let socket = state.socket.as_ref().filter(|_| may_read && state.calls.is_open(id));
+            state.caller_is_reading |= socket.is_some();
+            state.needs_reader |= socket.is_none() && state.calls.is_open(id);
+            socket.map(|socket| (socket.stream.clone(), state.is_slow))
+        });
+        let Some((stream, is_slow)) = reading else { return };
+        let (began, busy_polls) = (Instant::now(), self.options.busy_poll && !is_slow);
+        loop {
+            if !busy_polls || began.elapsed() >= BUSY_POLL_FOR {
+                is_readable_within(&stream, DIRECT_READ_TIMEOUT.saturating_sub(began.elapsed()));
+            } else if !is_readable_within(&stream, Duration::ZERO) {
+                std::thread::yield_now();
+                continue;
+            }
+            let goes_on = self.update(|state| {
+                state.read();
+                let is_current =
+                    state.socket.as_ref().is_some_and(|it| Arc::ptr_eq(&it.stream, &stream));
+                let (is_open, waited) = (state.calls.is_open(id), began.elapsed());
+                state.is_slow = waited >= BUSY_POLL_FOR;
+                state.caller_is_reading = is_open && is_current && waited < DIRECT_READ_TIMEOUT;
+                state.needs_reader |= is_open && !state.caller_is_reading;
+                state.caller_is_reading
+            });
+            if !goes_on {
+                return;
+            }
+        }
+    }
+
+    /// Does the background task's share of the I/O, without blocking.
+    pub fn drive(&self) {
+        let mut events = Vec::with_capacity(1);
+        _ = epoll::wait(
+            &self.epoll,
+            rustix::buffer::spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        );
+        let has_ended = events.iter().any(|event| { event.flags }.contains(EventFlags::RDHUP));
+        self.update(State::write);
+        // At the end of the stream a reading caller wakes anyway.
+        let read = |state: &mut State| (has_ended || !state.caller_is_reading) && state.read();
+        if (0..READS_PER_TURN).all(|_| self.update(read)) {
+            self.wake_driver.notify_one();
+        }
+    }
+
+    /// Switches to `stream`, a non-blocking connection to a leader that speaks protocol `version`.
+    pub fn replace_socket(&self, stream: TcpStream, version: u16) {
+        self.update(|state| {
+            state.close_socket(&self.epoll);
+            state.calls.disconnect();
+            if epoll::add(&self.epoll, &stream, EventData::new_u64(0), BASE_INTEREST).is_ok() {
+                let (stream, scratch) = (Arc::new(stream), vec![0; READ_BYTES].into());
+                let received = BytesMut::new();
+                state.socket = Some(Socket { stream, scratch, received, interest: BASE_INTEREST });
+                state.calls.connect(version, Instant::now());
+                state.needs_reader = true;
+            }
+        });
+    }
+
+    /// Fails all calls, now and from now on.
+    pub fn close(&self) {
+        self.update(|state| {
+            state.is_closed = true;
+            state.calls.disconnect();
+            state.calls.fail_all(&RpcError::Closed);
+        });
+    }
+}
+
+impl State {
+    /// Writes as much as the socket takes.
+    fn write(&mut self) {
+        let Some(socket) = &self.socket else { return };
+        while !self.calls.unsent().is_empty() {
+            match (&*socket.stream).write(self.calls.unsent()) {
+                Ok(bytes @ 1..) => self.calls.note_sent(bytes),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => self.calls.disconnect(),
+            }
+        }
+    }
+
+    /// Reads once, and returns whether there may be more.
+    fn read(&mut self) -> bool {
+        let Some(Socket { stream, scratch, received, .. }) = &mut self.socket else { return false };
+        let outcome = (&**stream).read(scratch).and_then(|bytes| {
+            received.extend_from_slice(&scratch[..bytes]);
+            let now = Instant::now();
+            while let Some(frame) = Splitter.decode(received)? {
+                self.calls.receive(&frame, now);
+                // A large answer's buffer is not kept.
+                if frame.len() > READ_BYTES {
+                    *received = received[..].into();
+                }
+            }
+            Ok(bytes)
+        });
+        match outcome {
+            Ok(1..) => return true,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => self.calls.disconnect(),
+        }
+        false
+    }
+
+    /// Has the background task woken for exactly the I/O that is left to it.
+    fn update_interest(&mut self, epoll: &OwnedFd) -> io::Result<()> {
+        let Some(socket) = &mut self.socket else { return Ok(()) };
+        let mut interest = BASE_INTEREST;
+        interest.set(EventFlags::IN, self.needs_reader && !self.caller_is_reading);
+        interest.set(EventFlags::OUT, !self.calls.unsent().is_empty());
+        if std::mem::replace(&mut socket.interest, interest) != interest {
+            epoll::modify(epoll, &socket.stream, EventData::new_u64(0), interest)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a socket. Dropping it would not be enough, because a reading
+    /// caller or a forked child may hold it open.
+    fn close_socket(&mut self, epoll: &OwnedFd) -> bool {
+        let Some(Socket { stream, .. }) = self.socket.take() else { return false };
+        _ = epoll::delete(epoll, &stream);
+        _ = stream.shutdown(Shutdown::Both);
+        true
+    }
+}
+
+/// An error counts as readable, because the read that follows will show it.
+fn is_readable_within(stream: &TcpStream, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).unwrap_or_default();
+    poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&timeout)) != Ok(0)
+}

@@ -1,0 +1,238 @@
+//! The background task of a `MasterClient`: timers, the search for the leader, and leftover I/O.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::StreamExt;
+use futures_util::stream::{LocalBoxStream, SelectAll};
+use kvmesh_protocol::View;
+use kvmesh_wire::handshake::Greeter;
+use kvmesh_wire::{Address, Addresses, ClusterId};
+use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
+use tokio::time::sleep_until;
+
+use crate::connection::Connection;
+use crate::discovery::{Dialled, ProbeResult, probe};
+use crate::error::RpcError;
+
+const MAX_LEARNED_MEMBERS: usize = 32;
+
+/// One leader's term. What a leader keeps only in memory, such as holds, ends with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LeaderTerm {
+    /// The cluster that it leads.
+    pub cluster: ClusterId,
+    /// Its Raft term.
+    pub term: u64,
+}
+
+/// Why the last attempt at an address found no leader.
+enum ProbeFailure {
+    NotLeading,
+    Unreachable(String),
+    Denied(String),
+}
+
+pub(crate) struct Driver {
+    connection: Arc<Connection>,
+    greeter: Greeter,
+    /// The addresses that the user gave, and those that masters have named.
+    seeds: Vec<Address>,
+    members: Vec<Address>,
+    term: watch::Sender<Option<LeaderTerm>>,
+    /// Where the connection leads, if there is one.
+    leader: Option<Address>,
+    probes: SelectAll<LocalBoxStream<'static, (Address, ProbeResult)>>,
+    /// The addresses that `probes` covers.
+    probed: BTreeMap<Address, Option<ProbeFailure>>,
+}
+
+impl Driver {
+    pub fn new(
+        connection: Arc<Connection>,
+        seeds: &Addresses,
+        greeter: Greeter,
+        term: watch::Sender<Option<LeaderTerm>>,
+    ) -> Self {
+        let (seeds, (members, leader, probes, probed)) =
+            (seeds.as_slice().to_vec(), Default::default());
+        Self { connection, greeter, seeds, members, term, leader, probes, probed }
+    }
+
+    /// Runs until the runtime stops. `epoll` is the connection's.
+    pub async fn run(mut self, epoll: AsyncFd<Arc<OwnedFd>>) {
+        let connection = self.connection.clone();
+        self.search();
+        loop {
+            let next_tick = self.step();
+            let tick = async {
+                match next_tick {
+                    Some(due) => sleep_until(due.into()).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                ready = epoll.readable() => match ready {
+                    Ok(mut ready) => ready.clear_ready(),
+                    Err(_) => return,
+                },
+                () = connection.wake_driver.notified() => {}
+                () = tick => {}
+                Some((address, result)) = self.probes.next() => self.consider(address, result),
+            }
+        }
+    }
+
+    /// Does whatever is due, and returns the time of the next tick.
+    fn step(&mut self) -> Option<Instant> {
+        // Reading comes first, so that an answer which has arrived is not taken for silence.
+        self.connection.drive();
+        let (should_search, view, awaits_ping, next_tick) = self.connection.with_calls(|calls| {
+            let should_search = calls.tick(Instant::now(), || self.why_no_leader());
+            let awaits_ping = calls.detector().map(|detector| detector.awaits_ping());
+            (should_search, calls.view.take(), awaits_ping, calls.next_tick())
+        });
+        if let Some(view) = view {
+            self.learn_members(&view);
+            if awaits_ping.is_some() {
+                self.publish_term(&view);
+            }
+        }
+        match awaits_ping {
+            // The connection is lost. Probes that began before run at the pace for a slow leader.
+            None if self.leader.take().is_some() => {
+                self.stop_searching();
+                self.search();
+            }
+            Some(false) => self.stop_searching(),
+            // The connection stays until the search finds a newer leader.
+            Some(true) if should_search => self.search(),
+            _ => {}
+        }
+        next_tick
+    }
+
+    /// The pause between probes while the leader may only be slow, or `None` once it is given up.
+    fn slow_leader_pause(&self) -> Option<std::time::Duration> {
+        self.connection.with_calls(|calls| {
+            let detector = calls.detector().filter(|it| !it.is_given_up(Instant::now()));
+            detector.map(|detector| detector.search_pause())
+        })
+    }
+
+    /// Probes every known address that is not being probed yet.
+    fn search(&mut self) {
+        let pause = self.slow_leader_pause();
+        // A leader that is only slow would be no quicker on a second connection.
+        let skipped = self.leader.as_ref().filter(|_| pause.is_some());
+        for address in self.seeds.iter().chain(&self.members).filter(|it| Some(*it) != skipped) {
+            self.probed.entry(address.clone()).or_insert_with(|| {
+                let attempts =
+                    probe(address.clone(), self.greeter.clone(), pause.unwrap_or_default());
+                self.probes.push(attempts.boxed_local());
+                None
+            });
+        }
+    }
+
+    fn stop_searching(&mut self) {
+        self.probes.clear();
+        self.probed.clear();
+    }
+
+    fn consider(&mut self, address: Address, result: ProbeResult) {
+        let failure = match result {
+            ProbeResult::Leader(view, dialled) if self.should_follow(&view) => {
+                return self.follow(address, &view, dialled);
+            }
+            ProbeResult::Leader(..) => ProbeFailure::NotLeading,
+            ProbeResult::Follower(view) => {
+                self.learn_members(&view);
+                self.search();
+                ProbeFailure::NotLeading
+            }
+            ProbeResult::Unreachable(why) => ProbeFailure::Unreachable(why),
+            ProbeResult::Denied(why) => ProbeFailure::Denied(why),
+        };
+        self.probed.insert(address, Some(failure));
+        if let Some(denial) = self.denial() {
+            self.connection.with_calls(|calls| calls.fail_all(&denial));
+        }
+    }
+
+    /// Within one cluster, the term of the followed leader never goes down.
+    fn should_follow(&self, view: &View) -> bool {
+        let is_free = self.slow_leader_pause().is_none();
+        match *self.term.borrow() {
+            Some(known) if view.cluster == Some(known.cluster) => {
+                view.term > known.term || (view.term == known.term && is_free)
+            }
+            _ => is_free,
+        }
+    }
+
+    fn follow(&mut self, address: Address, view: &View, Dialled { stream, version }: Dialled) {
+        let Ok(stream) = stream.into_std() else { return };
+        self.stop_searching();
+        self.learn_members(view);
+        self.publish_term(view);
+        self.connection.replace_socket(stream, version);
+        self.leader = Some(address);
+    }
+
+    fn publish_term(&self, view: &View) {
+        let term = view.cluster.map(|cluster| LeaderTerm { cluster, term: view.term });
+        self.term.send_if_modified(|known| std::mem::replace(known, term) != term);
+    }
+
+    fn learn_members(&mut self, view: &View) {
+        // A master that waits to be added knows of none.
+        if !view.members.is_empty() {
+            let members = view.members.iter().take(MAX_LEARNED_MEMBERS);
+            self.members = members.map(|member| member.address.clone()).collect();
+        }
+    }
+
+    /// The error for all calls, once some address has refused us and the others are unreachable.
+    fn denial(&self) -> Option<RpcError> {
+        let mut denial = None;
+        for (address, failure) in &self.probed {
+            match failure.as_ref()? {
+                ProbeFailure::NotLeading => return None,
+                ProbeFailure::Unreachable(_) => {}
+                ProbeFailure::Denied(why) => denial = Some(format!("cannot use {address}: {why}")),
+            }
+        }
+        denial.filter(|_| self.leader.is_none()).map(RpcError::Denied)
+    }
+
+    fn why_no_leader(&self) -> RpcError {
+        // The connection broke a moment ago, and no search has begun.
+        if self.probed.is_empty() {
+            return RpcError::TimedOut;
+        }
+        let (mut seen, mut remedy) =
+            (Vec::new(), "start one with `kvmesh up`, or set --master or KVMESH_MASTER");
+        for (address, failure) in &self.probed {
+            let what = match failure {
+                None => "no answer",
+                Some(ProbeFailure::Unreachable(why) | ProbeFailure::Denied(why)) => why,
+                Some(ProbeFailure::NotLeading) => {
+                    remedy = "a majority of the masters must be running and in touch";
+                    "not the leader"
+                }
+            };
+            seen.push(format!("{address}: {what}"));
+        }
+        RpcError::NoLeader(format!("{}; {remedy}", seen.join(", ")))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.connection.close();
+    }
+}

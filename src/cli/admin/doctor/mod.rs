@@ -1,0 +1,72 @@
+//! `kvmesh doctor`.
+
+mod check;
+mod host;
+mod stores;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use self::check::{Check, Verdict};
+use super::status;
+use crate::Client;
+use crate::cli::support::connect::ClientArgs;
+use crate::cli::support::output::{Format, counted, progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check this host alone, with no cluster
+    #[arg(long)]
+    host_only: bool,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let options = args.client.options()?;
+    let (mut checks, has_gpu) = host::examine();
+    if !args.host_only {
+        let client = Client::connect(&options);
+        let cluster =
+            client.and_then(|it| examine_cluster(&it, &args.client.cluster.flag(), has_gpu));
+        checks.extend(cluster.unwrap_or_else(|error| {
+            let detail = format!("{error}; --host-only checks this host without one");
+            vec![Check::new(Verdict::Fault, "cluster", detail)]
+        }));
+    }
+    let faults = checks.iter().filter(|check| check.verdict == Verdict::Fault).count() as u64;
+    args.format.print(&json!({"faults": faults, "checks": checks}), || {
+        let verdict = if faults == 0 { "\nno faults" } else { "" };
+        checks.iter().map(Check::lines).collect::<String>() + verdict
+    })?;
+    ensure!(faults == 0, "found {}", counted(faults, "fault"));
+    Ok(())
+}
+
+fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<Vec<Check>> {
+    let status = client.admin().status()?;
+    let mut checks = vec![match status::problems(&status).join(", ") {
+        problems if problems.is_empty() => {
+            let masters = counted(status.masters.len() as u64, "master");
+            let stores = counted(status.stores.len() as u64, "store");
+            Check::new(Verdict::Ok, "cluster", format!("healthy, with {masters} and {stores}"))
+        }
+        problems => {
+            let advice = status::advice(&status, flag).join(" ");
+            Check::new(Verdict::Fault, "cluster", format!("{problems}. {advice}"))
+        }
+    }];
+    // One at a time, so that they do not slow each other.
+    for store in progress("probing", status.stores.len() as u64).wrap_iter(status.stores.iter()) {
+        checks.extend(stores::examine(client, store, has_gpu));
+    }
+    if checks.iter().all(|check| check.verdict != Verdict::Fault) {
+        checks.push(match stores::round_trip(client, &status) {
+            Ok(detail) => Check::new(Verdict::Ok, "put and get", detail),
+            Err(error) => Check::new(Verdict::Fault, "put and get", error),
+        });
+    }
+    Ok(checks)
+}

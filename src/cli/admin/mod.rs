@@ -1,0 +1,9 @@
+//! The commands that observe and administer a cluster.
+
+pub mod doctor;
+pub mod health;
+pub mod member;
+pub mod namespace;
+pub mod node;
+pub mod status;
+pub mod top;

@@ -1,0 +1,68 @@
+//! A store's metrics and health checks.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use kvmesh_http::{HttpServer, OPEN_METRICS};
+use kvmesh_protocol::Tier;
+use kvmesh_protocol::wire::Address;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+use crate::config::StoreConfig;
+use crate::error::StoreError;
+use crate::status::StatusWatch;
+
+/// Starts serving, and returns the server with `address` as it was bound.
+pub(crate) fn serve(
+    address: &Address,
+    config: &StoreConfig,
+    status: Arc<StatusWatch>,
+) -> Result<(HttpServer, Address), StoreError> {
+    let failed = |cause: std::io::Error| {
+        StoreError::new(format!(
+            "cannot serve --http on {address}; choose another address: {cause}"
+        ))
+    };
+    let sockets = address.resolve().map_err(failed)?;
+    sockets.iter().try_for_each(|it| config.trust.check_listen(*it)).map_err(StoreError::new)?;
+    let listener = TcpListener::bind(&*sockets).map_err(failed)?;
+    let bound = address.with_port(listener.local_addr().map_err(failed)?.port());
+    Ok((HttpServer::start(listener, routes(config, status)).map_err(failed)?, bound))
+}
+
+fn routes(config: &StoreConfig, status: Arc<StatusWatch>) -> Router {
+    let lent = Family::<_, Gauge>::default();
+    let (gpus, disks) = (config.gpus.values().sum(), config.disks.values().sum());
+    for (tier, bytes) in [(Tier::Dram, config.memory), (Tier::Gpu, gpus), (Tier::Disk, disks)] {
+        lent.get_or_create(&[("tier", tier.to_string())]).set(bytes as i64);
+    }
+    let (alive, ready) = (status.clone(), status.clone());
+    let metrics = move || {
+        let mut registry = Registry::with_prefix("kvmesh_store");
+        registry.register("lent_bytes", "What the store lends", lent.clone());
+        let joined = ConstGauge::new(i64::from(status.wait_until_joined(Duration::ZERO).is_ok()));
+        registry.register("joined", "Whether the store has joined a cluster", joined);
+        let mut text = String::new();
+        encode(&mut text, &registry).expect("a string takes any text");
+        ([(header::CONTENT_TYPE, OPEN_METRICS)], text)
+    };
+    Router::new()
+        .route("/", get(async || "a kvmesh store: /metrics, /healthz, /readyz\n"))
+        .route("/metrics", get(async move || metrics()))
+        .route("/healthz", get(async move || verdict(alive.failure())))
+        .route("/readyz", get(async move || verdict(ready.wait_until_joined(Duration::ZERO).err())))
+}
+
+fn verdict(problem: Option<StoreError>) -> (StatusCode, String) {
+    match problem {
+        None => (StatusCode::OK, "ok\n".to_owned()),
+        Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+    }
+}

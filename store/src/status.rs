@@ -1,0 +1,54 @@
+//! Whether the store has joined, as the agent tells other threads.
+
+use std::time::Duration;
+
+use kvmesh_protocol::Joined;
+use kvmesh_protocol::wire::Address;
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::StoreError;
+
+#[derive(Clone)]
+pub(crate) enum JoinState {
+    /// With what has kept it from joining so far.
+    Joining(StoreError),
+    /// With the address that it advertises.
+    Joined(Joined, Address),
+    /// It has stopped for good.
+    Failed(StoreError),
+}
+
+pub(crate) struct StatusWatch {
+    state: Mutex<JoinState>,
+    changed: Condvar,
+}
+
+impl StatusWatch {
+    pub fn new(state: JoinState) -> Self {
+        Self { state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    /// Returns the state before.
+    pub fn set(&self, state: JoinState) -> JoinState {
+        let before = std::mem::replace(&mut *self.state.lock(), state);
+        self.changed.notify_all();
+        before
+    }
+
+    pub fn wait_until_joined(&self, timeout: Duration) -> Result<Address, StoreError> {
+        let mut state = self.state.lock();
+        let is_joining = |state: &mut JoinState| matches!(state, JoinState::Joining(_));
+        self.changed.wait_while_for(&mut state, is_joining, timeout);
+        match state.clone() {
+            JoinState::Joined(_, address) => Ok(address),
+            JoinState::Joining(error) | JoinState::Failed(error) => Err(error),
+        }
+    }
+
+    pub fn failure(&self) -> Option<StoreError> {
+        match &*self.state.lock() {
+            JoinState::Failed(error) => Some(error.clone()),
+            _ => None,
+        }
+    }
+}
