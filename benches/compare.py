@@ -7,6 +7,9 @@ For --gpu, install torch and a CUDA build of Mooncake. Each side has one in-memo
 runs on its defaults, with its store in another process, and Mooncake on its tuned settings. The
 two take turns, round by round. Mooncake listens on every interface, so the benchmark moves itself
 into a network namespace that has only loopback.
+
+With --baseline-python, another build of kvmesh takes Mooncake's place. Install each build into a
+virtual environment of its own, and run this with the newer one's Python.
 """
 
 import argparse
@@ -25,14 +28,13 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 from cases import CASES, GPU_CASES, HOST_CASES, MIB, PATHS
 from report import Line, chart, tables
 
-KVMESH = [sys.executable, "-m", "kvmesh"]
+KVMESH = ["-m", "kvmesh"]
 START_SECONDS = 60
 SMALLEST_WORKING_SET_MIB = 32
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -52,8 +54,9 @@ class Side(contextlib.ExitStack):
     def __init__(self, name: str, path: str, options: argparse.Namespace, log: IO[bytes]) -> None:
         super().__init__()
         self.name, self.path, self.options, self.log = name, path, options, log
-        self.ours = name == "kvmesh"
-        self.python = sys.executable if self.ours else options.mooncake_python
+        self.ours = name != "mooncake"
+        others = {"mooncake": options.mooncake_python, "baseline": options.baseline_python}
+        self.python = others.get(name, sys.executable)
         self.variables = (
             PATHS[path].kvmesh_variables if self.ours else PATHS[path].mooncake_variables
         )
@@ -89,7 +92,7 @@ class Side(contextlib.ExitStack):
     def _master(self) -> str:
         port = free_port()
         if self.ours:
-            self._spawn([*KVMESH, "master", "--listen", f"127.0.0.1:{port}"], {})
+            self._spawn([self.python, *KVMESH, "master", "--listen", f"127.0.0.1:{port}"], {})
         else:
             find = "import mooncake; print(mooncake.__path__[0])"
             folder = subprocess.check_output([self.python, "-c", find], text=True).strip()
@@ -127,7 +130,8 @@ def machine_limits(path: str, options: argparse.Namespace) -> dict[str, Any]:
     """The bare operation that bounds `path`, as `kvmesh bench` measures it."""
     if path == "direct":
         return {}
-    command = [*KVMESH, "bench", "--json", "--suite", "gpu" if options.gpu else "host"]
+    command = [sys.executable, *KVMESH, "bench", "--json"]
+    command += ["--suite", "gpu" if options.gpu else "host"]
     command += ["--transport", path, "--working-set", f"{options.working_set_mib}MiB"]
     results = json.loads(
         subprocess.check_output([*command, "--rounds", str(min(options.rounds, 3))])
@@ -139,20 +143,21 @@ def measure(path: str, options: argparse.Namespace, log: IO[bytes]) -> list[Line
     """Run all cases on one path. The first round warms up, and is not counted."""
     samples: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with contextlib.ExitStack() as sides:
-        names = ["kvmesh"] if options.without_mooncake else ["kvmesh", "mooncake"]
+        names = ["kvmesh"] if options.without_mooncake else ["kvmesh", options.rival]
         rounds = {
             name: sides.enter_context(Side(name, path, options, log)).start() for name in names
         }
         for case in options.cases:
             print(f"{path}: {CASES[case].title}", file=sys.stderr)
             for serial in range(1 + options.rounds):
-                for name, run_round in rounds.items():
-                    for operation, figure in run_round(case).items():
+                # Neither side always runs in the other's wake.
+                for name in reversed(names) if serial % 2 else names:
+                    for operation, figure in rounds[name](case).items():
                         if serial > 0:
                             samples[case, operation][name].append(figure)
     limits, lines = machine_limits(path, options), []
     for (case, operation), by_side in samples.items():
-        ours, *theirs = map(statistics.median, by_side.values())
+        ours, *theirs = (statistics.median(by_side[name]) for name in names)
         unit = "%" if operation == "slowdown" else CASES[case].unit
         limit = limits.get(operation) if unit == "GB/s" else None
         figures = (ours, next(iter(theirs), None), limit)
@@ -171,10 +176,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--working-set-mib", type=int, default=512, help="moved in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--mooncake-python", default=sys.executable, help="if it lives elsewhere")
-    parser.add_argument("--without-mooncake", action="store_true", help="measure kvmesh alone")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--without-mooncake", action="store_true", help="measure kvmesh alone")
+    instead.add_argument("--baseline-python", help="compare with the kvmesh that this Python has")
     parser.add_argument("--out", type=Path, help="write OUT.json and OUT.svg")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.rival = "baseline" if options.baseline_python else "mooncake"
     cases, paths = (GPU_CASES, [*PATHS]) if options.gpu else (HOST_CASES, ["shm", "tcp"])
     options.cases, options.paths = options.cases or [*cases], options.paths or paths
     if not {*options.cases, *options.paths} <= {*cases, *paths}:
@@ -198,7 +206,7 @@ def isolate(inside: bool) -> None:
 def main() -> None:
     """Measure, print the tables and write the files."""
     options = parse_options()
-    if not options.without_mooncake:
+    if options.rival == "mooncake" and not options.without_mooncake:
         isolate(options.isolated)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     for name in [name for name in os.environ if name.startswith(("KVMESH_", "MC_"))]:
@@ -209,14 +217,14 @@ def main() -> None:
     os.unlink(log.name)
     cores = len(os.sched_getaffinity(0))
     method = f"{cores} cores, {options.working_set_mib} MiB a round, median of {options.rounds}"
-    print(f"{method}\n\n{tables(lines)}")
+    print(f"{method}\n\n{tables(lines, options.rival)}")
     if options.out is not None:
         options.out.parent.mkdir(parents=True, exist_ok=True)
-        rows = [asdict(line) | {"ratio": line.ratio} for line in lines]
+        rows = [line.as_json(options.rival) for line in lines]
         Path(f"{options.out}.json").write_text(
             json.dumps({"method": method, "lines": rows}, indent=1)
         )
-        Path(f"{options.out}.svg").write_text(chart(lines, method), encoding="utf-8")
+        Path(f"{options.out}.svg").write_text(chart(lines, method, options.rival), encoding="utf-8")
 
 
 if __name__ == "__main__":
