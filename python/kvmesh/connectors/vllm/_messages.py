@@ -32,10 +32,12 @@ class Part:
 
 @dataclass
 class Layout:
-    """A worker's parts, and the facts that decide what their bytes mean."""
+    """A worker's parts, the facts that decide what their bytes mean, and its settings. Those are
+    the worker's, because building a model changes some."""
 
     parts: list[Part]
     facts: dict[str, Any]
+    settings: dict[str, Any]
 
 
 @dataclass

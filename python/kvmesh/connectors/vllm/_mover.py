@@ -91,7 +91,8 @@ class Mover:
         """Describe this worker's cache. With `reports_blocks`, a load that fails names its bad
         blocks, and vLLM keeps those before them. Otherwise the request starts over."""
         self._reports_blocks = reports_blocks
-        return Layout([part for part, _ in self._tables.values()], self._facts)
+        settings = {} if self._cache.identity else _settings.engine_facts(self._config)
+        return Layout([part for part, _ in self._tables.values()], self._facts, settings)
 
     def register(self) -> None:
         """Make the cache fast to use over RDMA."""

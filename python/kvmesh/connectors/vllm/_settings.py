@@ -37,7 +37,7 @@ _CACHE = """
     gpu_memory_utilization num_*_blocks* kv_cache_memory_bytes kv_cache_size_tokens
     kv_cache_max_concurrency enable_prefix_caching prefix_cache_retention_interval
     enable_mamba_shared_prefix_checkpoint *enable_extensible_kv_cache *_resolved kv_offloading_*
-    user_specified_* *_page_size_padded cache_hit_alignment_tokens
+    user_specified_* *_page_size_padded cache_hit_alignment_tokens *block_size
 """
 _KERNELS = "ir_op_priority enable_*_autotune enable_*_warmup"
 _SPECULATION = """

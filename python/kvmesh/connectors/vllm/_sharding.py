@@ -16,7 +16,7 @@ from kvmesh.connectors.vllm._internals import CacheLayer
 
 UNLIMITED = sys.maxsize
 
-_ONE_VALUE_FOR_EACH_HEAD = {"A_log", "dt_bias", "sinks"}
+_ONE_ROW_FOR_EACH_HEAD = {"A_log", "dt_bias", "sinks", "W_UV", "W_UK_T"}
 _HEAD_AXIS_FROM_END = 3
 _PROBE_ROWS = 512
 
@@ -136,7 +136,7 @@ def _shards(name: str, tensor: Any, module: Any, parent: Any, tp_rank: int) -> l
         if field.startswith("w13"):
             return _sections(name, tensor, 1, [1, 1], [rank, rank])
         return _sections(name, tensor, 2, [1], [rank])
-    if field in _ONE_VALUE_FOR_EACH_HEAD:
+    if field in _ONE_ROW_FOR_EACH_HEAD:
         return _sections(name, tensor, 0, [1], [rank])
     return [Shard(name, tensor)]
 

@@ -62,10 +62,12 @@ class Versions:
 
     def __init__(self, cache: Cache, engine: Engine, config: Any, layouts: list[Layout]) -> None:
         self._cache, self._engine, self._config = cache, engine, config
-        self._layout = _settings.layout_facts(config) | {"vllm": vllm.__version__}
-        for layout in layouts:
+        self._layout = _settings.layout_facts(config)
+        self._layout |= {"vllm": vllm.__version__, "hash_tokens": engine.hash_tokens}
+        self._facts = dict(layouts[0].settings)
+        for rank, layout in enumerate(layouts):
             self._layout |= layout.facts
-        self._facts = {} if cache.identity else _settings.engine_facts(config)
+            self._facts[f"rank{rank}"] = _identity.differences(layouts[0].settings, layout.settings)
         self._first_digest: str | None = None
         self._digest: str | None = None
         self._is_stale = False
