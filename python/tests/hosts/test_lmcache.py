@@ -1,7 +1,9 @@
 import json
 import select
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,8 @@ ALL = list(range(len(KEYS)))
 class Server:
     """An adapter with an L1 arena, driven as LMCache's controllers drive it."""
 
-    def __init__(self, address, dtype=torch.float16, **params):
+    def __init__(self, address, dtype=torch.float16, model="some/model", **params):
+        self.keys = [replace(key, model_name=str(model)) for key in KEYS]
         self.arena = torch.zeros(len(KEYS) * CHUNK_BYTES, dtype=torch.uint8)
         self.layouts = {0: MemoryLayoutDesc([SHAPE], [dtype])}
         self.objects = [
@@ -58,18 +61,18 @@ class Server:
 
     def store(self):
         self.arena[:] = torch.frombuffer(bytearray(value("kv", len(self.arena))), dtype=torch.uint8)
-        task = self.adapter.submit_store_task(KEYS, self.objects)
+        task = self.adapter.submit_store_task(self.keys, self.objects)
         take = self.adapter.pop_completed_store_tasks
         return self._result(self.adapter.get_store_event_fd(), lambda: take().get(task))
 
     def look_up(self):
-        task = self.adapter.submit_lookup_and_lock_task(KEYS, self.layouts)
+        task = self.adapter.submit_lookup_and_lock_task(self.keys, self.layouts)
         descriptor = self.adapter.get_lookup_and_lock_event_fd()
         found = self._result(descriptor, lambda: self.adapter.query_lookup_and_lock_result(task))
         return found.get_indices_list()
 
     def load(self):
-        task = self.adapter.submit_load_task(KEYS, self.objects)
+        task = self.adapter.submit_load_task(self.keys, self.objects)
         descriptor = self.adapter.get_load_event_fd()
         return self._result(
             descriptor, lambda: self.adapter.query_load_result(task)
@@ -101,9 +104,10 @@ def test_chunks_are_shared_held_while_locked_and_kept_apart_by_dtype(cluster):
 
     [space] = reader.adapter._spaces.values()
     with kvmesh.Client(cluster.address, namespace=space._client.namespace) as observer:
-        assert all(info.held for info in observer.stat_many(observer.keys()))
+        chunks = [key for key in observer.keys() if "@" in key]  # noqa: SIM118
+        assert [info.held for info in observer.stat_many(chunks)] == [True] * len(KEYS)
         reader.adapter.submit_unlock(KEYS)
-        eventually(lambda: not any(info.held for info in observer.stat_many(observer.keys())))
+        eventually(lambda: not any(info.held for info in observer.stat_many(chunks)))
     writer.adapter.delete(KEYS[:2])
     assert reader.look_up() == ALL[2:]
     assert writer.adapter.get_usage().total_bytes_used == 4 * CHUNK_BYTES
@@ -118,3 +122,53 @@ def test_a_store_that_dies_after_the_lookup_fails_the_load(processes):
     processes.kill_store()
     assert server.load() == []
     server.adapter.close()
+
+
+@pytest.fixture
+def serve(cluster, request):
+    servers = []
+
+    def serve(model, **params):
+        servers.append(Server(cluster.address, model=model, namespace=request.node.name, **params))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.adapter.close()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(value("weights", 4096))
+    return folder
+
+
+def test_a_model_on_this_host_is_known_by_its_files_and_not_by_its_path(serve, folder, tmp_path):
+    assert serve(folder).store().is_successful()
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "README.md").write_text("The same weights.")
+    assert serve(f"{copy}/").look_up() == ALL
+    (folder / "model.safetensors").write_bytes(value("weights", 4096, version=1))
+    assert serve(folder).look_up() == []
+    (copy / "config.json").write_text('{"rope_theta": 1}')
+    assert serve(copy).look_up() == []
+
+
+def test_a_server_stops_sharing_a_model_whose_files_change_under_it(serve, folder):
+    server = serve(folder)
+    assert server.store().is_successful()
+    (folder / "model.safetensors").touch()
+    assert server.look_up() == ALL
+    (folder / "model.safetensors").write_bytes(value("new weights", 8192))
+    assert server.look_up() == []
+    assert not server.store().is_successful()
+    assert serve(folder).look_up() == []
+
+
+def test_an_identity_separates_versions_and_never_joins_two_models(serve):
+    assert serve("org/model", identity="v1").store().is_successful()
+    assert serve("org/model", identity="v1").look_up() == ALL
+    assert serve("org/model", identity="v2").look_up() == []
+    assert serve("org/other", identity="v1").look_up() == []
