@@ -1,8 +1,11 @@
+from unittest.mock import Mock
+
 import pytest
 
 pytest.importorskip("sglang", reason="needs SGLang: run scripts/test-hosts")
 
 import torch
+from sglang.srt.disaggregation import role_switch
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     MooncakeTransferEngine,
 )
@@ -154,6 +157,26 @@ def test_other_dtypes_layouts_and_ranks_miss_and_a_clear_spares_other_formats(cl
     assert native(pools[0], cluster.address, "apart", rank=1).batch_exists(KEYS) == 0
     backends[0].clear()
     assert [backend.batch_exists(KEYS) for backend in backends] == [0, 3, 3]
+
+
+def test_a_server_that_switches_roles_clears_nothing_for_the_others(cluster):
+    backend = native(host_pool("page_first"), cluster.address, "roles")
+    backend.batch_set_v1(KEYS, slots([0, 1, 2]))
+    scheduler = Mock(disable_radix_cache=False)
+    scheduler.tree_cache.clear_storage_backend.side_effect = backend.clear
+    role_switch._release_prefix_cache_for_role_switch(scheduler)
+    scheduler.tree_cache.clear_storage_backend.assert_called_once()
+    assert backend.batch_exists(KEYS) == 3
+
+
+def test_statistics_count_the_pages_that_moved_once(cluster):
+    backend = native(host_pool("page_first"), cluster.address, "statistics")
+    backend.batch_set_v1(KEYS, slots([0, 1, 2]))
+    backend.batch_get_v1(["first", "absent"], slots([3, 4]))
+    stats = backend.get_stats()
+    assert (stats.backup_pgs, stats.prefetch_pgs) == ([3], [1])
+    assert min(stats.backup_bandwidth + stats.prefetch_bandwidth) > 0
+    assert backend.get_stats().backup_pgs == []
 
 
 def test_a_store_that_dies_after_the_lookup_fails_each_page(processes):
