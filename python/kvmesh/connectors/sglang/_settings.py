@@ -47,9 +47,9 @@ _IGNORED_ARGUMENTS = {
     "speculative_accept_* speculative_num_* speculative_eagle_topk speculative_adaptive*",
 }
 _IGNORED_VARIABLES = (
-    "*_DIR *_PATH *_FILE *_PORT* *_HOST *_IP *_ADDR* *_ID *_URL *_KEY *TIMEOUT* *_LOG* *DEBUG* "
-    "*PROFIL* *TRACE* *METRIC* *HEALTH* *HICACHE* *DISAGG* *MOONCAKE* *RADIX* *WORKSPACE* *_MB "
-    "HF_* SGLANG_PLUGINS SGLANG_DISABLED_MODEL_ARCHS *VERSION_CHECK"
+    "*_DIR *_PORT *_PORT_* *_IP *_ID *_URL *_API_KEY *_MB *TIMEOUT* *_LOG_* *PROFIL* *TRACE* "
+    "*METRIC* *HEALTH* *HICACHE* *DISAGG* *MOONCAKE* *TREE_CORE* *WORKSPACE* *VERSION_CHECK HF_* "
+    "SGLANG_PLUGINS SGLANG_DISABLED_MODEL_ARCHS"
 )
 _IGNORED = [
     *(f"args.{group}.{it}" for group, names in _IGNORED_ARGUMENTS.items() for it in names.split()),
