@@ -326,7 +326,7 @@ FAMILIES = {
 @pytest.mark.parametrize("connector", [linker, layer_wise])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_kinds_of_attention_hit_through_the_linker(serve, tmp_path, family, connector):
-    if family == "recurrent" and not ON_GPU:
+    if family != "sliding" and not ON_GPU:
         pytest.skip("needs a GPU, or SGLang's compiled kernels for the CPU")
     save_model(tmp_path / family, **FAMILIES[family])
     writer, reader = (serve(connector, tmp_path / family) for _ in range(2))
