@@ -34,11 +34,11 @@ pub struct MasterConfig {
     pub data_dir: Option<PathBuf>,
     /// Where to serve metrics, health checks and the status page.
     pub http: Option<Address>,
-    /// Whom it talks to.
+    /// The cluster token, and whether it may listen beyond loopback without one.
     pub trust: Trust,
     /// Whether it busy-polls for 0.25 ms after a reply when it expects the next request at once.
     pub busy_poll: bool,
-    /// What it decides by while it leads.
+    /// Timeouts, policies and the cluster version cap.
     pub settings: Settings,
     /// A snapshot replaces the log on disk once that has this many bytes, and as many again for
     /// every 128 MiB of the last snapshot.

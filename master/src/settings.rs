@@ -1,4 +1,4 @@
-//! What an operator can tune. None of it changes what a log means.
+//! What an operator can tune. None of it changes how a log is applied.
 
 use std::num::NonZeroU16;
 use std::time::Duration;

@@ -98,6 +98,8 @@ fn members(metrics: &mut Metrics<'_>, status: &Status) {
     use {MasterRole::*, StoreState::*};
     let word = |variant: &dyn std::fmt::Debug| format!("{variant:?}").to_lowercase();
     metrics.gauge("healthy", "Whether all masters and stores answer", status.healthy.into());
+    let version = status.cluster_version.0.unwrap_or(1);
+    metrics.gauge("version", "The cluster version, which all masters support", version.into());
     let by_role = [Leader, Follower, Learner, Unreachable].map(|role| {
         let masters = status.masters.iter().filter(|master| master.role == role);
         (vec![label("role", word(&role))], masters.count() as u64)

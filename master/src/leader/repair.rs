@@ -19,8 +19,8 @@ const STEP_SLOTS: usize = 16_384;
 /// The objects that one step tries to move.
 const STEP_OBJECTS: usize = 256;
 
-/// Pulls in progress are bounded in number, in bytes, and as a fraction (one in so many) of the
-/// pool, which they keep from puts.
+/// Pulls in progress are limited in number, in bytes, and to 1/8 of the pool, because puts cannot
+/// use the space that they reserve.
 const MAX_PULLS: u64 = 2048;
 const MAX_PULL_BYTES: u64 = 1 << 30;
 const PULL_SHARE_DIVISOR: u64 = 8;

@@ -17,7 +17,7 @@ const ENTRY_OVERHEAD_BYTES: u64 = 160;
 /// What an entry is, kept in its context. The entry that opens a term has none.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Label {
-    /// Its data are records, which count only if they were logged in the term that decided them.
+    /// It holds records. They apply only if the entry's term is the one that decided them.
     Decided {
         term: u64,
     },

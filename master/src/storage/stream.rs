@@ -1,7 +1,7 @@
 //! A snapshot as bytes, the same in a file and on a connection.
 //!
-//! Each block is its length, a checksum and its bytes. The first holds the [`SnapshotMeta`], behind the
-//! format's version; the state's chunks follow; a length of all ones ends the stream. Every
+//! Each block is its length, a checksum and its bytes. The first holds the [`SnapshotMeta`], after
+//! the format's version; the catalog's chunks follow; a length of all ones ends the stream. Every
 //! checksum is seeded with the one before, so blocks cannot be dropped or swapped unnoticed.
 
 use std::fs::{self, File};

@@ -28,7 +28,7 @@ fn assert_unharmed(master: &Master) {
 }
 
 fn assert_hung_up(stream: &mut TcpStream) {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
     let ended = stream.read_to_end(&mut Vec::new());
     assert!(!ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock));
 }
@@ -58,9 +58,10 @@ fn garbage_in_place_of_a_handshake_is_hung_up_on() {
 fn garbage_in_place_of_an_introduction_is_hung_up_on() {
     let ((master, _), mut random) = (serving(), fastrand::Rng::with_seed(2));
     for length in 0..200 {
-        let mut line = Line::open(&master.address(), Trust::default(), Role::Master).unwrap();
-        line.0.write_all(&framed(&noise(&mut random, length))).unwrap();
-        assert_hung_up(&mut line.0);
+        let mut connection =
+            Connection::open(&master.address(), Trust::default(), Role::Master).unwrap();
+        connection.0.write_all(&framed(&noise(&mut random, length))).unwrap();
+        assert_hung_up(&mut connection.0);
     }
     assert_unharmed(&master);
 }
@@ -71,9 +72,9 @@ fn mutated_requests_are_all_answered() {
     let Response::Epoch(epoch) = caller.call(Request::OpenEpoch) else { panic!("no epoch") };
     let member = caller.add_store();
     let (namespace, keys) = (String::from("fuzzed"), Keys::from_iter(["a", "b"]));
-    let (mut line, mut refused) = (Line::to(&master), 0);
+    let (mut connection, mut refused) = (Connection::to(&master), 0);
     for sequence in 1..3000 {
-        let Response::Epoch(epoch) = line.call(Request::OpenEpoch).unwrap() else { panic!() };
+        let Response::Epoch(epoch) = connection.call(Request::OpenEpoch).unwrap() else { panic!() };
         let id = WriteId { epoch, sequence, settled_below: sequence };
         let (namespace, keys) = (namespace.clone(), keys.clone());
         let edit = Edit::Expire(Some(Duration::from_secs(1)));
@@ -99,11 +100,13 @@ fn mutated_requests_are_all_answered() {
                 _ => body[at] ^= 1 << random.u8(..8),
             }
         }
-        line.0.write_all(&framed(&body)).unwrap();
-        let reply = line.receive().unwrap();
+        connection.0.write_all(&framed(&body)).unwrap();
+        let reply = connection.receive().unwrap();
         assert_eq!(reply.id, 7);
         refused += usize::from(matches!(reply.response, Response::Refused(_)));
-        line.call(Request::EndEpoch(KeepEpoch { epoch, settled_below: sequence + 1 })).unwrap();
+        connection
+            .call(Request::EndEpoch(KeepEpoch { epoch, settled_below: sequence + 1 }))
+            .unwrap();
     }
     assert!((100..2900).contains(&refused), "{refused} refusals test only one side");
     assert_eq!(
@@ -116,14 +119,14 @@ fn mutated_requests_are_all_answered() {
 #[test]
 fn oversized_frames_are_refused() {
     let (master, _) = serving();
-    let mut line = Line::to(&master);
+    let mut connection = Connection::to(&master);
     let response =
-        line.call(Request::Stat { namespace: "n".repeat(17 << 20), keys: Keys::default() });
+        connection.call(Request::Stat { namespace: "n".repeat(17 << 20), keys: Keys::default() });
     assert!(
         matches!(response, Ok(Response::Refused(Refusal::Invalid(it))) if it.contains("16 MiB"))
     );
-    line.0.write_all(&(frame::MAX_FRAME_BYTES as u32 + 1).to_le_bytes()).unwrap();
-    assert_hung_up(&mut line.0);
+    connection.0.write_all(&(frame::MAX_FRAME_BYTES as u32 + 1).to_le_bytes()).unwrap();
+    assert_hung_up(&mut connection.0);
     assert_unharmed(&master);
 }
 
@@ -131,20 +134,22 @@ fn oversized_frames_are_refused() {
 fn unfinished_large_frames_share_a_bounded_amount_of_memory() {
     let (master, _) = serving();
     let (header, most) = ((64u32 << 20).to_le_bytes(), vec![0; 63 << 20]);
-    let mut lines: Vec<_> = (0..6).map(|_| Line::to(&master)).collect();
-    let send = |line: &mut Line| line.0.write_all(&header).and_then(|()| line.0.write_all(&most));
-    assert!(lines.iter_mut().map(send).any(|sent| sent.is_err()));
+    let mut connections: Vec<_> = (0..6).map(|_| Connection::to(&master)).collect();
+    let send = |connection: &mut Connection| {
+        connection.0.write_all(&header).and_then(|()| connection.0.write_all(&most))
+    };
+    assert!(connections.iter_mut().map(send).any(|sent| sent.is_err()));
     Caller::of(&master).assert_has(0..10);
-    drop(lines);
+    drop(connections);
     assert_unharmed(&master);
 }
 
 #[test]
 fn a_caller_that_reads_nothing_is_no_longer_read() {
     let (master, _) = serving();
-    let mut line = Line::to(&master);
-    line.0.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
-    let sent = (0..100_000).take_while(|id| line.send(*id, locate(0..200)).is_ok()).count();
+    let mut connection = Connection::to(&master);
+    connection.0.set_write_timeout(Some(Duration::from_millis(500))).unwrap();
+    let sent = (0..100_000).take_while(|id| connection.send(*id, locate(0..200)).is_ok()).count();
     assert!(sent < 100_000);
     assert_unharmed(&master);
 }

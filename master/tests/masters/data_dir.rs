@@ -206,7 +206,7 @@ fn a_full_disk_stops_the_master_and_loses_nothing() {
     eager.snapshot_after_bytes = 30_000;
     let master = Master::start(eager).unwrap();
     std::os::unix::fs::symlink("/dev/full", dir.path().join("snapshot-saving")).unwrap();
-    let mut line = Line::to(&master);
+    let mut line = Connection::to(&master);
     while line.call(Request::OpenEpoch).is_ok() {}
     let error = failure_of(&master).to_string();
     assert!(error.contains("No space left") && error.contains("free space"), "{error}");

@@ -37,7 +37,7 @@ fn a_follower_points_to_the_leader() {
     let (group, mut caller) = filled(3);
     eventually("a follower redirects", || {
         let (leader, follower) = (caller.leader(), a_follower(&mut caller));
-        let response = Line::to(group.master(follower)).call(locate(0..1)).unwrap();
+        let response = Connection::to(group.master(follower)).call(locate(0..1)).unwrap();
         let Response::View(view) = response else { return None };
         assert_eq!((view.id, &view.members), (follower, &group.configs[0].peers));
         (!view.serving && view.leader == Some(leader)).then_some(())
@@ -78,11 +78,11 @@ fn a_leader_without_a_quorum_acknowledges_nothing_and_forgets_what_it_decided() 
     let leader = caller.leader();
     let others: Vec<_> = (1..=3).filter(|id| *id != leader).collect();
     others.iter().for_each(|id| group.stop(*id));
-    let mut line = Line::to(group.master(leader));
-    line.send(1, reserve(WriteId { epoch, sequence: 1, settled_below: 1 }, &[7000])).unwrap();
-    line.send(2, locate(7001..7002)).unwrap();
+    let mut connection = Connection::to(group.master(leader));
+    connection.send(1, reserve(WriteId { epoch, sequence: 1, settled_below: 1 }, &[7000])).unwrap();
+    connection.send(2, locate(7001..7002)).unwrap();
     for _ in 0..2 {
-        assert!(matches!(line.receive().unwrap().response, Response::View(_)));
+        assert!(matches!(connection.receive().unwrap().response, Response::View(_)));
     }
 
     // The others go on at addresses that it does not know, and so overwrite its last entry.
@@ -123,7 +123,7 @@ fn a_wiped_member_is_refused_under_its_old_id() {
 fn a_data_directory_of_another_cluster_stops_only_its_own_master() {
     let ((mut ours, mut caller), (mut theirs, mut other_caller)) = (filled(3), filled(3));
     let cluster = other_caller.status().cluster;
-    eventually("it knows its cluster", || Line::to(theirs.master(3)).view().cluster);
+    eventually("it knows its cluster", || Connection::to(theirs.master(3)).view().cluster);
     (1..=3).for_each(|id| theirs.stop(id));
     ours.configs[2].data_dir = Some(theirs.data_dir(3));
     ours.restart(3);

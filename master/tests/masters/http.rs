@@ -44,6 +44,7 @@ fn metrics_count_what_happened_and_keep_names_as_text() {
     let text = await_answer(group.master(1), "/metrics", 200, "kvmesh_cluster_objects 30\n");
     for line in [
         "kvmesh_raft_is_leader 1\n",
+        "kvmesh_cluster_version 2\n",
         "kvmesh_cluster_puts_total 30\n",
         "kvmesh_cluster_hits_total 30\n",
         "kvmesh_cluster_misses_total{reason=\"unknown\"} 10\n",
@@ -89,7 +90,7 @@ fn idle_connections_give_way() {
     let address = group.master(1).http_address().unwrap().to_string();
     let mut idle: Vec<_> = (0..200).map(|_| TcpStream::connect(&address).unwrap()).collect();
     assert_eq!(get(group.master(1), "/healthz").0, 200);
-    idle[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    idle[0].set_read_timeout(Some(DEADLINE)).unwrap();
     assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
 }
 

@@ -36,9 +36,9 @@ async fn it_starts_and_stops_inside_a_runtime() {
 #[test]
 fn pipelined_calls_are_each_answered_once() {
     let master = Master::start(config(None)).unwrap();
-    let mut line = Line::to(&master);
-    (0..500).for_each(|id| line.send(id, locate(id..id + 1)).unwrap());
-    let answered: BTreeSet<_> = (0..500).map(|_| line.receive().unwrap().id).collect();
+    let mut connection = Connection::to(&master);
+    (0..500).for_each(|id| connection.send(id, locate(id..id + 1)).unwrap());
+    let answered: BTreeSet<_> = (0..500).map(|_| connection.receive().unwrap().id).collect();
     assert_eq!(answered, (0..500).collect());
 }
 
@@ -48,9 +48,12 @@ fn a_wrong_token_is_refused() {
     config.trust.token = Token::new("right");
     let master = Master::start(config.clone()).unwrap();
     let wrong = Trust { token: Token::new("wrong"), insecure: false };
-    let refused = Line::open(&master.address(), wrong, Role::Client);
+    let refused = Connection::open(&master.address(), wrong, Role::Client);
     assert!(matches!(refused, Err(HandshakeError::WrongToken)));
-    assert_eq!(Line::open(&master.address(), config.trust, Role::Client).unwrap().view().id, 1);
+    assert_eq!(
+        Connection::open(&master.address(), config.trust, Role::Client).unwrap().view().id,
+        1
+    );
 }
 
 #[test]
@@ -100,10 +103,10 @@ fn a_store_whose_connection_closes_is_suspect_at_once() {
     let master = Master::start(config(None)).unwrap();
     let mut caller = Caller::of(&master);
     let poll = Poll { member: caller.add_store(), working: Vec::new(), reports: Vec::new() };
-    let mut line = Line::to(&master);
-    assert_eq!(line.call(Request::Poll(poll)).unwrap(), Response::Orders(Vec::new()));
+    let mut connection = Connection::to(&master);
+    assert_eq!(connection.call(Request::Poll(poll)).unwrap(), Response::Orders(Vec::new()));
     assert_eq!(caller.status().stores[0].state, StoreState::Up);
-    drop(line);
+    drop(connection);
     eventually("it is suspect", || {
         (caller.status().stores[0].state != StoreState::Up).then_some(())
     });

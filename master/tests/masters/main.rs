@@ -9,3 +9,4 @@ mod http;
 mod lone;
 mod membership;
 mod support;
+mod versions;

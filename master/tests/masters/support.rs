@@ -17,11 +17,11 @@ use kvmesh_protocol::*;
 use tempfile::TempDir;
 
 /// Generous, because the machine may be busy. No test waits this long when all is well.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const DEADLINE: Duration = Duration::from_secs(60);
 pub const NAMESPACE: &str = "tests";
 
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + DEADLINE;
     loop {
         if let Some(found) = attempt() {
             return found;
@@ -48,8 +48,8 @@ pub fn config(data_dir: Option<&Path>) -> MasterConfig {
     let mut config = MasterConfig::new("127.0.0.1:0".parse().unwrap());
     config.data_dir = data_dir.map(Path::to_owned);
     let settings = &mut config.settings;
-    (settings.suspect_after, settings.lost_after) = (10 * PATIENCE, 20 * PATIENCE);
-    settings.writer_timeout = 10 * PATIENCE;
+    (settings.suspect_after, settings.lost_after) = (10 * DEADLINE, 20 * DEADLINE);
+    settings.writer_timeout = 10 * DEADLINE;
     config
 }
 
@@ -118,13 +118,13 @@ impl Group {
 }
 
 /// A connection to one master.
-pub struct Line(pub TcpStream);
+pub struct Connection(pub TcpStream);
 
-impl Line {
+impl Connection {
     pub fn open(address: &Address, trust: Trust, role: Role) -> Result<Self, HandshakeError> {
         let mut stream = TcpStream::connect(address.to_string())?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(DEADLINE))?;
         Greeter::new(trust, role, Incarnation::mint()).call(&mut stream)?;
         Ok(Self(stream))
     }
@@ -165,12 +165,12 @@ fn size(number: u64) -> u64 {
 /// Calls whichever of some masters leads.
 pub struct Caller {
     addresses: Vec<Address>,
-    line: Option<Line>,
+    connection: Option<Connection>,
 }
 
 impl Caller {
     pub fn new(addresses: Vec<Address>) -> Self {
-        Self { addresses, line: None }
+        Self { addresses, connection: None }
     }
 
     pub fn of(master: &Master) -> Self {
@@ -179,13 +179,13 @@ impl Caller {
 
     pub fn call(&mut self, request: Request) -> Response {
         eventually("a leader answers", || {
-            let mut line = self.line.take().or_else(|| {
+            let mut connection = self.connection.take().or_else(|| {
                 self.addresses.rotate_left(1);
-                Line::open(&self.addresses[0], Trust::default(), Role::Client).ok()
+                Connection::open(&self.addresses[0], Trust::default(), Role::Client).ok()
             })?;
-            let response = line.call(request.clone()).ok()?;
+            let response = connection.call(request.clone()).ok()?;
             (!matches!(response, Response::View(_))).then(|| {
-                self.line = Some(line);
+                self.connection = Some(connection);
                 response
             })
         })

@@ -20,7 +20,8 @@ use crate::leader::context::Context;
 /// How long a store that joined a full pool gets only a share of the writes.
 const RAMP_LASTS: Duration = Duration::from_secs(60);
 
-/// Beyond this many segments, a choice first looks at a few random ones of each kind.
+/// In a pool with more segments than this, placement first tries a random sample: [`SAMPLES`] each
+/// of all segments, of those with free space, and of those near the writer.
 const SEARCHED_IN_FULL: usize = 16;
 const SAMPLES: usize = 4;
 

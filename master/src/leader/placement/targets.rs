@@ -109,7 +109,8 @@ pub fn shortage(cx: &Context, size: u64, wanted: u8) -> Shortage {
         }
     }
     largest.sort_unstable();
-    // A silent store counts here, because it may be back before the writer's deadline.
+    // A silent store counts towards the largest possible size, because it may be back before the
+    // writer's deadline.
     match largest.iter().rev().nth(usize::from(wanted) - 1) {
         Some(&largest) if largest < footprint(size) => Shortage::TooLarge { size, largest },
         _ if available < wanted.into() => Shortage::Stores { wanted, available },

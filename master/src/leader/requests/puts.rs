@@ -30,7 +30,7 @@ const WRITER_SHARE_DIVISOR: u64 = 2;
 /// A reservation takes no further object once it has this many extents, so that it fits a frame.
 const MAX_RESERVED_EXTENTS: usize = 1 << 18;
 
-/// A reservation in the making.
+/// The state of one reserve request while its objects are placed.
 struct Put<'a> {
     terms: &'a PutTerms,
     namespace: NamespaceId,
@@ -182,7 +182,7 @@ fn find_space(
         || put.extents >= MAX_RESERVED_EXTENTS;
     if !has_enough && parts.placement.plan(cx, &mut put.run, &request, *replicas) {
         if fit_quota(cx, parts, put, charge(size, *replicas))? {
-            // The space that this freed may spare other namespaces' objects.
+            // Plan again: the space just freed may avoid evicting other namespaces' objects.
             put.run = None;
             parts.placement.plan(cx, &mut put.run, &request, *replicas);
         }

@@ -12,7 +12,8 @@ use crate::state::{Answer, Now, RequestId, State};
 
 /// A leader whose disk takes this long over one write resigns, if the others have a quorum.
 const DISK_STALL_TICKS: u64 = 100;
-/// Heartbeats are this far apart while the log stands still. They are most of what idling costs.
+/// The heartbeat interval while nothing is being logged. Heartbeats are most of an idle group's
+/// work.
 const QUIET_HEARTBEAT_TICKS: u64 = 2;
 
 impl Node {
@@ -130,8 +131,8 @@ impl Node {
         self.change_group(now);
         if let Some(round) = self.leading.as_mut().and_then(|leading| leading.replies.begin_round())
         {
-            // Raft-rs drops no round of a leader that has committed in its term, and repeats the
-            // latest with every heartbeat.
+            // No retry is needed: once a leader has committed in its term, raft-rs keeps every
+            // round and repeats the latest with each heartbeat.
             self.raw.read_index(round.to_le_bytes().into());
         }
         has_more

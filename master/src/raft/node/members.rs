@@ -133,7 +133,8 @@ impl Node {
     }
 
     fn propose_change(&mut self, change: Change) {
-        // The label says what changes, so that no master parses protobuf that another sent.
+        // The change is in the label and the `ConfChange` is empty, so that no master parses
+        // protobuf from another.
         let label = Label::ChangeGroup(change).encode();
         let proposed = self.raw.propose_conf_change(label, ConfChange::default());
         proposed.expect("a leader that decides can propose");

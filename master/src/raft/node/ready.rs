@@ -17,7 +17,8 @@ impl Node {
         };
         let is_current = message.term >= self.raw.raft.term;
         match message.msg_type {
-            // A leader announces no commit beyond what we have told it is on our disk.
+            // A leader sends no commit index beyond what we acknowledged, so our log must have lost
+            // entries.
             MessageType::MsgHeartbeat if is_current && message.commit > self.last_index() => {
                 return self.fail(MasterError::LostData(self.id));
             }
@@ -39,7 +40,7 @@ impl Node {
         if message.msg_type == MessageType::MsgRequestPreVote {
             self.on_pre_vote_request(&message);
         }
-        // It fails only for senders that are no members.
+        // It fails only if the sender is not a member.
         _ = self.raw.step(message);
         self.on_role_changed(before);
         if term == self.raw.raft.term {
@@ -61,7 +62,8 @@ impl Node {
                 self.send_when_written(message, false);
             }
             for message in ready.take_persisted_messages() {
-                // It promises nothing about the log, and reads must not wait for a disk.
+                // A heartbeat response says nothing about the log, so ReadIndex rounds need not
+                // wait for the disk.
                 let needs_log = message.msg_type != MessageType::MsgHeartbeatResponse;
                 self.send_when_written(message, needs_log);
             }
