@@ -1,5 +1,6 @@
 """Whole SGLang servers for the tests, with tiny models of random weights."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import re
 import signal
 import sys
 import time
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ import requests
 import torch
 import transformers
 
-from support import PATIENCE, eventually, free_address
+from support import PATIENCE, eventually
 
 ON_GPU = torch.cuda.is_available()
 PAGE = 16
@@ -36,6 +38,11 @@ SHAPE = {
     "initializer_range": 0.15,
 }
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+
+# A server binds long after it is started, so a port that was free then might not be. This address
+# is this process's own, and the kernel never hands out these ports.
+HOST = IPv4Address("127.1.0.0") + os.getpid()
+_ports = itertools.count(20_000)
 
 os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 # Importing SGLang takes most of a start. Without CUDA, one import can serve every process.
@@ -98,7 +105,7 @@ class Server:
     """It starts in the background, and the first request waits for it."""
 
     def __init__(self, log, model, *arguments):
-        self._log, self._address, self._is_ready = log, free_address(), False
+        self._log, self._address, self._is_ready = log, f"{HOST}:{next(_ports)}", False
         device = (
             ["--attention-backend=triton", "--cuda-graph-max-bs-decode=1"]
             if ON_GPU
@@ -107,6 +114,7 @@ class Server:
         self.arguments = [
             *device,
             f"--model-path={model}",
+            f"--host={HOST}",
             f"--port={self._address.rpartition(':')[2]}",
             f"--page-size={PAGE}",
             "--max-total-tokens=8192",
