@@ -7,6 +7,7 @@ use kvmesh_protocol::{
 };
 use kvmesh_transfer::{Engine, EngineConfig};
 use tempfile::TempDir;
+use twox_hash::XxHash3_64;
 
 use super::directory::{self, Directory};
 use super::files::Files;
@@ -25,7 +26,7 @@ fn replica(serial: u64) -> ReplicaId {
 }
 
 fn value(serial: u64, size: u64) -> Vec<u8> {
-    let word = |at: u64| xxhash_rust::xxh3::xxh3_64_with_seed(&at.to_le_bytes(), serial);
+    let word = |at: u64| XxHash3_64::oneshot_with_seed(serial, &at.to_le_bytes());
     let mut bytes = vec![0; footprint(size) as usize];
     for (at, run) in (0..).zip(bytes.chunks_mut(64)) {
         run[..8].copy_from_slice(&word(at).to_le_bytes());
@@ -210,7 +211,7 @@ fn a_disk_opens_and_works_whatever_happened_to_its_index() {
             let Ok(mut bytes) = fs::read(&path) else { continue };
             if round % 4 == 3 || path.ends_with("db") {
                 let used = bytes.iter().rposition(|&byte| byte != 0).unwrap_or(0);
-                let at = xxhash_rust::xxh3::xxh3_64(&round.to_le_bytes()) as usize % (used + 1);
+                let at = XxHash3_64::oneshot(&round.to_le_bytes()) as usize % (used + 1);
                 match round % 3 {
                     0 => bytes.truncate(at),
                     1 => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 0xff),
@@ -270,7 +271,7 @@ fn space_is_never_given_out_twice_and_all_comes_back() {
     let mut space = FreeSpace::new(MIB);
     let mut taken: Vec<Extents> = Vec::new();
     for step in 0..5000_u64 {
-        let random = xxhash_rust::xxh3::xxh3_64(&step.to_le_bytes());
+        let random = XxHash3_64::oneshot(&step.to_le_bytes());
         let (size, free) = (random % 50_000, space.free_bytes());
         match space.take(size) {
             Some(extents) => taken.push(extents),
