@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// for another replica.
 const SHORTEST_STALL: Duration = Duration::from_millis(100);
 const LONGEST_STALL: Duration = Duration::from_secs(2);
-/// Starting a thread costs about one round trip, so a small batch visits its few stores in permit.
+/// Waking a worker costs about one round trip, so a small batch visits its few stores in turn.
 const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
 const MAX_THREADS: usize = 8;
@@ -107,13 +107,8 @@ impl<'r> CopyPlan<'r> {
         };
         let bytes: u64 = self.shares.iter().map(|share| share.bytes).sum();
         let worth_threads = bytes >= PARALLEL_FROM_BYTES || busy.len() >= PARALLEL_FROM_SEGMENTS;
-        std::thread::scope(|scope| {
-            for _ in 1..if worth_threads { busy.len().min(MAX_THREADS) } else { 1 } {
-                // Whatever a thread that cannot start would have done, this one does.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, work);
-            }
-            work();
-        });
+        let threads = if worth_threads { busy.len().min(MAX_THREADS) } else { 1 };
+        call.session.engine.run_parallel(threads, &work);
         outcomes.into_iter().map(OnceLock::into_inner).collect()
     }
 }
