@@ -123,7 +123,8 @@ impl Client {
                     Some(group) => put.group(group),
                 }
             });
-            client.with_stream(stream).put_batch(&puts.collect::<Vec<_>>(), &options)
+            // SAFETY: the stream is torch's current one, or Python's caller has vouched for it.
+            unsafe { client.with_raw_stream(stream) }.put_batch(&puts.collect::<Vec<_>>(), &options)
         })?;
         outcome(py, results, |stored| (stored.written, stored.transport))
     }
@@ -149,7 +150,8 @@ impl Client {
                     row.map(|at| offsets[at]..offsets[at].saturating_add(targets.lengths[at])),
                 )
             });
-            client.with_stream(stream).get_batch(&mut gets.collect::<Vec<_>>())
+            // SAFETY: the stream is torch's current one, or Python's caller has vouched for it.
+            unsafe { client.with_raw_stream(stream) }.get_batch(&mut gets.collect::<Vec<_>>())
         })?;
         outcome(py, results, |fetched| (fetched.bytes, fetched.transport))
     }

@@ -94,7 +94,8 @@ fn a_put_follows_the_work_queued_on_its_stream() {
     let cluster = Cluster::start(1, &["64MiB"]);
     let (pages, stream) = (Pages::holding(&vec![0; 4 * MIB]), Stream::new(0).unwrap());
     for (fill, transport) in [(0x11, "shm"), (0x22, "tcp")] {
-        let client = cluster.client_over(transport).with_stream(stream.handle());
+        // SAFETY: the stream outlives the client.
+        let client = unsafe { cluster.client_over(transport).with_raw_stream(stream.handle()) };
         // The first put sets things up, in ways that may wait for the whole device.
         client.replace("key", pages.source(&[0, 1, 2, 3], MIB)).unwrap();
         stream.delay(Duration::from_millis(500)).unwrap();

@@ -73,6 +73,17 @@ impl Client {
 
     /// A handle whose GPU copies follow the work queued on this CUDA stream, in place of the legacy
     /// default stream.
+    ///
+    /// # Safety
+    /// `stream` is 0 or a `CUstream` that stays alive during every put and get through this handle
+    /// and those made from it. The driver dereferences it, even for a call on host memory.
+    #[allow(unsafe_code)]
+    pub unsafe fn with_raw_stream(&self, stream: u64) -> Self {
+        Self { handle: Handle { stream, ..self.handle.clone() } }
+    }
+
+    /// [`Self::with_raw_stream`], with the same requirement on `stream`.
+    #[deprecated(note = "unsound: the driver dereferences the number; use `with_raw_stream`")]
     pub fn with_stream(&self, stream: u64) -> Self {
         Self { handle: Handle { stream, ..self.handle.clone() } }
     }
