@@ -119,7 +119,7 @@ async fn join(client: MasterClient, bytes: u64) {
 }
 
 fn key(number: u64) -> String {
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())).repeat(4)
+    format!("{:016x}", twox_hash::XxHash3_64::oneshot(&number.to_le_bytes())).repeat(4)
 }
 
 /// Asks for keys, in as many requests at once as they need.

@@ -17,7 +17,7 @@ pub struct IntegerHasher(u64);
 impl Hasher for IntegerHasher {
     #[inline]
     fn write(&mut self, bytes: &[u8]) {
-        self.0 = xxhash_rust::xxh3::xxh3_64_with_seed(bytes, self.0);
+        self.0 = twox_hash::XxHash3_64::oneshot_with_seed(self.0, bytes);
     }
 
     fn finish(&self) -> u64 {

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use kvmesh::{Client, Put, PutOptions};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 const PAGE: usize = 4096;
 const WINDOWS: usize = 1 << 20;
@@ -17,11 +17,11 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// `length` bytes for this version of `key`. The first eight spell the version.
 pub fn value(key: &str, version: u64, length: usize) -> Vec<u8> {
-    let seed = xxh3_64_with_seed(key.as_bytes(), version);
+    let seed = XxHash3_64::oneshot_with_seed(version, key.as_bytes());
     let mut value = Vec::with_capacity(length + 2 * PAGE);
     value.extend_from_slice(&version.to_le_bytes());
     while value.len() < length {
-        let stamp = xxh3_64_with_seed(&value.len().to_le_bytes(), seed);
+        let stamp = XxHash3_64::oneshot_with_seed(seed, &value.len().to_le_bytes());
         value.extend_from_slice(&stamp.to_le_bytes());
         value.extend_from_slice(&NOISE[stamp as usize % WINDOWS..][..PAGE - 8]);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::error::{CatalogError, need, require};
 use super::usage::Usage;
@@ -14,11 +14,11 @@ pub struct KeyHasher(u64);
 
 impl KeyHasher {
     pub fn new(namespace: &str) -> Self {
-        Self(xxh3_64(namespace.as_bytes()))
+        Self(XxHash3_64::oneshot(namespace.as_bytes()))
     }
 
     pub fn hash(self, key: impl AsRef<[u8]>) -> u64 {
-        xxh3_64_with_seed(key.as_ref(), self.0)
+        XxHash3_64::oneshot_with_seed(self.0, key.as_ref())
     }
 }
 

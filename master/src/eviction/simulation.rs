@@ -1,7 +1,7 @@
 //! A pool of equal blocks that tells an evictor what the catalog would.
 
 use crate::hash::FixedMap;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{Arrival, Evictor, Scope, Slot};
 
@@ -59,7 +59,7 @@ impl Simulation {
         });
         self.blocks[slot as usize] = block;
         self.slots.insert(block, slot);
-        let key_hash = xxh3_64(&block.to_le_bytes());
+        let key_hash = XxHash3_64::oneshot(&block.to_le_bytes());
         Some(Arrival { slot, key_hash, size: 1, namespace: 0, parent, group: None, media: &[0] })
     }
 }

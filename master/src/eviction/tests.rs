@@ -5,7 +5,7 @@ use super::*;
 const MEDIUM: Scope = Scope::Medium(0);
 
 fn arrival(slot: Slot) -> Arrival<'static> {
-    let key_hash = xxhash_rust::xxh3::xxh3_64(&slot.to_le_bytes());
+    let key_hash = twox_hash::XxHash3_64::oneshot(&slot.to_le_bytes());
     Arrival { slot, key_hash, size: 4096, namespace: 0, parent: None, group: None, media: &[0] }
 }
 

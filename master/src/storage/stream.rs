@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use kvmesh_protocol::wire::codec::Format;
 use kvmesh_protocol::wire::frame::MAX_FRAME_BYTES;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::MasterError;
 use crate::raft::{LoadedSnapshot, SnapshotMeta};
@@ -49,7 +49,7 @@ pub(crate) fn write(
             return Err(io::Error::other("the master is stopping"));
         }
         assert!(block.len() <= MAX_FRAME_BYTES, "the state cuts its snapshots into small chunks");
-        checksum = xxh3_64_with_seed(&block, checksum);
+        checksum = XxHash3_64::oneshot_with_seed(checksum, &block);
         out.write_all(&header(block.len() as u32, checksum))?;
         out.write_all(&block)?;
         bytes += HEADER_BYTES + block.len();
@@ -96,7 +96,7 @@ impl<R: Read, W: Write> Blocks<R, W> {
                 return damaged("a block is longer than any that a master writes");
             }
             self.fill(length as usize)?;
-            self.checksum = xxh3_64_with_seed(&self.block, self.checksum);
+            self.checksum = XxHash3_64::oneshot_with_seed(self.checksum, &self.block);
         }
         if claimed != self.checksum {
             return damaged("a checksum does not match");

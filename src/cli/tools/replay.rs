@@ -177,5 +177,5 @@ impl Engine {
 }
 
 fn compute(id: u64, block: &mut [u8]) {
-    fastrand::Rng::with_seed(xxhash_rust::xxh3::xxh3_64(&id.to_le_bytes())).fill(block);
+    fastrand::Rng::with_seed(twox_hash::XxHash3_64::oneshot(&id.to_le_bytes())).fill(block);
 }

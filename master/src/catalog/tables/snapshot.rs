@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvmesh_protocol::wire::codec::{DecodeError, Format};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::{Catalog, LastIds, Space};
 use crate::catalog::error::{CatalogError, require};
@@ -134,7 +134,7 @@ impl Catalog {
     pub fn digest(&self) -> u64 {
         let format = Format { name: NAME, version: self.version.0 };
         replicated_pieces(self)
-            .fold(0, |hash, piece| xxh3_64_with_seed(&format.encode(&piece), hash))
+            .fold(0, |hash, piece| XxHash3_64::oneshot_with_seed(hash, &format.encode(&piece)))
     }
 }
 
@@ -160,7 +160,7 @@ impl Iterator for Snapshot {
             return None;
         }
         let mut chunk = batch.take(self.version);
-        chunk.extend(xxh3_64_with_seed(&chunk, self.position).to_le_bytes());
+        chunk.extend(XxHash3_64::oneshot_with_seed(self.position, &chunk).to_le_bytes());
         self.position += 1;
         Some(chunk)
     }
@@ -183,7 +183,7 @@ impl Loader {
     pub fn feed(&mut self, chunk: &[u8]) -> Result<(), CatalogError> {
         let damaged = || DecodeError::Malformed("a snapshot chunk fails its checksum".into());
         let (list, checksum) = chunk.split_last_chunk().ok_or_else(damaged)?;
-        if xxh3_64_with_seed(list, self.position) != u64::from_le_bytes(*checksum) {
+        if XxHash3_64::oneshot_with_seed(self.position, list) != u64::from_le_bytes(*checksum) {
             return Err(damaged().into());
         }
         self.position += 1;

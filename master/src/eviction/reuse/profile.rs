@@ -103,7 +103,7 @@ impl Profile {
     }
 
     pub fn hash(self) -> usize {
-        xxhash_rust::xxh3::xxh3_64(&self.features()) as usize
+        twox_hash::XxHash3_64::oneshot(&self.features()) as usize
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use crate::catalog::footprint;
 use crate::catalog::types::{MediumId, Occupied, Shortage, StoreId, StoreOffer};
@@ -21,10 +21,14 @@ pub struct Site {
 impl Site {
     pub fn new(store: StoreId, offer: &StoreOffer) -> Self {
         let label = |name| offer.labels.get(name).map_or(&[][..], String::as_bytes);
-        let zone = xxh3_64(label("zone"));
+        let zone = XxHash3_64::oneshot(label("zone"));
         Self {
             store,
-            domains: [zone, xxh3_64_with_seed(label("rack"), zone), name_hash(&offer.host)],
+            domains: [
+                zone,
+                XxHash3_64::oneshot_with_seed(zone, label("rack")),
+                name_hash(&offer.host),
+            ],
         }
     }
 
@@ -40,7 +44,7 @@ impl Site {
 
 /// The hash under which a host or an address is known.
 pub fn name_hash(text: &str) -> u64 {
-    xxh3_64(text.as_bytes())
+    XxHash3_64::oneshot(text.as_bytes())
 }
 
 #[derive(Clone, Copy)]

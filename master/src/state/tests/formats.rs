@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 
 use fastrand::Rng;
 use kvmesh_protocol::wire::codec::{self, Format};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::cluster::*;
 use super::random::RandomRun;
@@ -98,7 +98,7 @@ fn damage_that_no_checksum_catches_never_panics() {
         damage(&mut entries[at], &mut rng);
         let mut chunk = chunks[0][..chunks[0].len() - 8].to_vec();
         damage(&mut chunk, &mut rng);
-        chunk.extend(xxh3_64_with_seed(&chunk, 0).to_le_bytes());
+        chunk.extend(XxHash3_64::oneshot_with_seed(0, &chunk).to_le_bytes());
         errors += usize::from(replay(&entries).is_err()) + usize::from(load(&[chunk]).is_err());
     }
     assert!(errors > 200, "{errors}");

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::args::Args;
 use super::pages::{KIB, Pages};
@@ -32,7 +32,7 @@ pub fn receive(transport: Transport, bytes: usize) -> Result<()> {
     // SAFETY: the region is dropped before the pages, and they are read only between transfers.
     let _region = unsafe { engine.register(address, bytes as u64) }?;
     say!("{}", engine.address().expect("it listens"))?;
-    io::stdin().lines().try_for_each(|_| say!("{}", xxh3_64(pages.read()?)))
+    io::stdin().lines().try_for_each(|_| say!("{}", XxHash3_64::oneshot(pages.read()?)))
 }
 
 pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
@@ -49,7 +49,7 @@ pub fn measure(args: &Args, report: &mut Report) -> Result<()> {
             for round in 0..=args.rounds {
                 let speeds = there_and_back(&peer, &mut workload, page_bytes)?;
                 receiver.write_line("")?;
-                let hash = xxh3_64(&workload.from.host).to_string();
+                let hash = XxHash3_64::oneshot(&workload.from.host).to_string();
                 ensure!(receiver.read_line()? == hash, "wrong bytes reached the receiver");
                 if round > 0 {
                     let case = format!("GPU to GPU, pages of {} KiB", page_bytes / KIB);
