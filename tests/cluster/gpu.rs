@@ -90,6 +90,7 @@ fn a_store_lends_gpu_memory() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+#[allow(unsafe_code)]
 fn a_put_follows_the_work_queued_on_its_stream() {
     let cluster = Cluster::start(1, &["64MiB"]);
     let (pages, stream) = (Pages::holding(&vec![0; 4 * MIB]), Stream::new(0).unwrap());
