@@ -6,8 +6,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Context, Handler, Message};
-use bytes::Bytes;
 use hashbrown::HashMap;
 use kvmesh_protocol::wire::handshake::{Greeted, Greeter, Role};
 use kvmesh_protocol::wire::{Address, codec};
@@ -17,10 +15,11 @@ use tokio::sync::oneshot;
 
 use super::busy_poll::{BusyPoll, Predictor};
 use super::framing::{Inbound, Outbox};
-use super::{Server, Shared, socket};
+use super::mailbox::{Batch, CallerEvent, CallerId, Shared};
+use super::socket;
 use crate::config::is_dialable;
-use crate::metrics;
-use crate::raft::{Driver, Input, RequestId};
+use crate::metrics::{self, Timings};
+use crate::raft::{Node, RequestId};
 
 /// Every valid request is shorter. A longer one is refused undecoded, to bound memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -32,10 +31,10 @@ const MAX_UNREAD_BYTES: usize = 1 << 20;
 const CALLS_PER_TURN: usize = 64;
 /// How long calls are served before heartbeats and answers get their turn.
 const SERVING_SLICE: Duration = Duration::from_millis(2);
+/// For further stores on one connection, only their silence shows that they have gone.
+const MAX_STORES_PER_CALLER: usize = 1024;
 const MAX_PROBES: usize = 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-
-type CallerId = u64;
 
 struct Caller {
     outbox: Arc<Outbox>,
@@ -62,8 +61,9 @@ struct OpenRequest {
     timed: Option<(usize, Instant)>,
 }
 
-#[derive(Default)]
 pub(super) struct Callers {
+    shared: Arc<Shared>,
+    timings: Timings,
     connected: HashMap<CallerId, Caller>,
     open: HashMap<RequestId, OpenRequest>,
     last_request_id: RequestId,
@@ -76,21 +76,6 @@ pub(super) struct Callers {
     busy_poll: Option<BusyPoll>,
 }
 
-/// The calls that one connection has read. It reads no more until they are served.
-pub(super) struct Batch {
-    caller: CallerId,
-    frames: VecDeque<Bytes>,
-    /// Returns to the connection the calls that must wait until the caller reads its replies.
-    rest: oneshot::Sender<VecDeque<Bytes>>,
-}
-
-pub(super) enum CallerEvent {
-    Connected(CallerId, Arc<Outbox>, Address, Greeted),
-    Calls(Batch),
-    Closed(CallerId),
-    Probed(RequestId, Arc<Request>, Result<(), Refusal>),
-}
-
 pub(super) async fn serve(
     mut stream: TcpStream,
     id: CallerId,
@@ -99,7 +84,7 @@ pub(super) async fn serve(
 ) -> io::Result<()> {
     let (outbox, local) = (Arc::new(Outbox::default()), stream.local_addr()?);
     let local = std::net::SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port());
-    shared.server.do_send(CallerEvent::Connected(id, outbox.clone(), local.into(), greeted));
+    shared.caller_event(CallerEvent::Connected(id, outbox.clone(), local.into(), greeted));
     let (reader, writer) = stream.split();
     let read = async {
         let mut inbound = Inbound::new(reader, &shared.caller_budget);
@@ -110,7 +95,7 @@ pub(super) async fn serve(
             }
             outbox.drained_to(MAX_UNREAD_BYTES).await;
             let (rest, served) = oneshot::channel();
-            shared.server.do_send(CallerEvent::Calls(Batch { caller: id, frames, rest }));
+            shared.caller_event(CallerEvent::Calls(Batch { caller: id, frames, rest }));
             frames = served.await.map_err(|_| io::Error::other("it sent what is not a call"))?;
         }
     };
@@ -119,48 +104,57 @@ pub(super) async fn serve(
         ended = outbox.write_loop(writer) => ended,
         ended = read => ended,
     };
-    shared.server.do_send(CallerEvent::Closed(id));
+    shared.caller_event(CallerEvent::Closed(id));
     ended
 }
 
-impl Message for CallerEvent {
-    type Result = ();
-}
+impl Callers {
+    pub fn new(shared: Arc<Shared>, timings: Timings, busy_poll: bool) -> Self {
+        let (connected, open, waiting, polling) = Default::default();
+        let busy_poll = busy_poll.then(BusyPoll::default);
+        Self {
+            shared,
+            timings,
+            connected,
+            open,
+            last_request_id: 0,
+            waiting,
+            polling,
+            probes: 0,
+            busy_poll,
+        }
+    }
 
-impl Handler<CallerEvent> for Server {
-    type Result = ();
-
-    fn handle(&mut self, event: CallerEvent, context: &mut Context<Self>) {
+    /// Returns the stores whose connection has closed.
+    pub fn handle(&mut self, event: CallerEvent, node: &mut Node) -> Vec<StoreId> {
         match event {
             CallerEvent::Connected(id, outbox, local, Greeted { role, version, .. }) => {
                 let (predictor, stores) = Default::default();
                 let caller = Caller { outbox, version, local, role, predictor, open: 0, stores };
-                self.callers.connected.insert(id, caller);
+                self.connected.insert(id, caller);
             }
-            CallerEvent::Calls(batch) => self.callers.waiting.push_back(batch),
-            CallerEvent::Closed(id) => self.on_closed(id),
+            CallerEvent::Calls(batch) => self.waiting.push_back(batch),
+            CallerEvent::Closed(id) => return self.on_closed(id),
             CallerEvent::Probed(request_id, join, outcome) => {
-                self.callers.probes -= 1;
+                self.probes -= 1;
                 match outcome {
-                    Ok(()) => self.node.request(request_id, &join, self.now()),
+                    Ok(()) => node.request(request_id, &join, self.shared.now()),
                     Err(refusal) => self.reply(request_id, Response::Refused(refusal)),
                 }
             }
         }
-        self.schedule(context);
+        Vec::new()
     }
-}
 
-impl Server {
     /// Serves waiting calls for a while, and says whether any are left.
-    pub(super) fn serve_calls(&mut self) -> bool {
+    pub fn serve_calls(&mut self, node: &mut Node) -> bool {
         let until = Instant::now() + SERVING_SLICE;
-        'batches: while let Some(mut batch) = self.callers.waiting.pop_front() {
-            let Some(caller) = self.callers.connected.get(&batch.caller) else { continue };
+        'batches: while let Some(mut batch) = self.waiting.pop_front() {
+            let Some(caller) = self.connected.get(&batch.caller) else { continue };
             let (outbox, mut is_late) = (caller.outbox.clone(), false);
             for _ in 0..CALLS_PER_TURN {
                 let Some(frame) = batch.frames.pop_front() else { break };
-                if self.serve_call(batch.caller, &frame).is_none() {
+                if self.serve_call(batch.caller, &frame, node).is_none() {
                     continue 'batches;
                 }
                 is_late = Instant::now() >= until;
@@ -171,52 +165,52 @@ impl Server {
             if batch.frames.is_empty() || outbox.queued_bytes() > MAX_UNREAD_BYTES {
                 _ = batch.rest.send(batch.frames);
             } else {
-                self.callers.waiting.push_back(batch);
+                self.waiting.push_back(batch);
             }
             if is_late {
                 break;
             }
         }
-        !self.callers.waiting.is_empty()
+        !self.waiting.is_empty()
     }
 
     /// Returns `None` for a frame that has no call id to refuse it under, which ends the connection.
-    fn serve_call(&mut self, id: CallerId, frame: &[u8]) -> Option<()> {
-        let (now, callers) = (self.now(), &mut self.callers);
-        let caller = callers.connected.get_mut(&id)?;
+    fn serve_call(&mut self, id: CallerId, frame: &[u8], node: &mut Node) -> Option<()> {
+        let now = self.shared.now();
+        let caller = self.connected.get_mut(&id)?;
         let refuse = |id, refusal| caller.send(id, Response::Refused(refusal)).ok();
         let Call { id: call, request } = match decode_call(frame) {
             Ok(call) => call,
             Err(reason) => return refuse(codec::leading_number(frame)?, Refusal::Invalid(reason)),
         };
-        if caller.open >= MAX_OPEN_PER_CALLER || callers.open.len() >= MAX_OPEN {
+        if caller.open >= MAX_OPEN_PER_CALLER || self.open.len() >= MAX_OPEN {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
         caller.open += 1;
-        caller.predictor.note_request(self.started + now.monotonic);
-        callers.last_request_id += 1;
-        let request_id = callers.last_request_id;
-        let timed =
-            metrics::operation(&request).map(|operation| (operation, self.started + now.monotonic));
-        callers.open.insert(request_id, OpenRequest { caller: id, call, timed });
+        caller.predictor.note_request(self.shared.started + now.monotonic);
+        self.last_request_id += 1;
+        let request_id = self.last_request_id;
+        let timed = metrics::operation(&request)
+            .map(|operation| (operation, self.shared.started + now.monotonic));
+        self.open.insert(request_id, OpenRequest { caller: id, call, timed });
         match &*request {
-            Request::Join(_) if self.node.is_serving() => self.probe(request_id, request),
-            Request::Poll(poll) if self.node.cluster() == Some(poll.member.cluster) => {
-                callers.note_poll(id, poll.member.store);
-                self.node.request(request_id, &request, now);
+            Request::Join(_) if node.is_serving() => self.probe(request_id, request),
+            Request::Poll(poll) if node.cluster() == Some(poll.member.cluster) => {
+                self.note_poll(id, poll.member.store);
+                node.request(request_id, &request, now);
             }
-            _ => self.node.request(request_id, &request, now),
+            _ => node.request(request_id, &request, now),
         }
         Some(())
     }
 
     /// Lets a store join only if it answers at the address that it advertises.
     fn probe(&mut self, request_id: RequestId, request: Arc<Request>) {
-        if self.callers.probes >= MAX_PROBES {
+        if self.probes >= MAX_PROBES {
             let busy = Refusal::Busy("too many stores are joining at once; retry".into());
             return self.reply(request_id, Response::Refused(busy));
         }
-        self.callers.probes += 1;
+        self.probes += 1;
         let shared = self.shared.clone();
         actix::spawn(async move {
             let Request::Join(join) = &*request else { unreachable!("only a join is probed") };
@@ -227,16 +221,16 @@ impl Server {
                     join.address
                 ))
             });
-            shared.server.do_send(CallerEvent::Probed(request_id, request, outcome));
+            shared.caller_event(CallerEvent::Probed(request_id, request, outcome));
         });
     }
 
-    pub(super) fn reply(&mut self, request_id: RequestId, mut response: Response) {
-        let Some(open) = self.callers.open.remove(&request_id) else { return };
-        let Some(caller) = self.callers.connected.get_mut(&open.caller) else { return };
+    pub fn reply(&mut self, request_id: RequestId, mut response: Response) {
+        let Some(open) = self.open.remove(&request_id) else { return };
+        let Some(caller) = self.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
         let now = Instant::now();
-        if let Some(busy_poll) = &mut self.callers.busy_poll
+        if let Some(busy_poll) = &mut self.busy_poll
             && let Some(is_expected) = caller.predictor.note_reply(&response, now)
         {
             busy_poll.restart(is_expected, now);
@@ -251,29 +245,18 @@ impl Server {
         }
     }
 
-    pub(super) fn reply_to_all(&mut self, response: &Response) {
-        for request_id in self.callers.open.keys().copied().collect::<Vec<_>>() {
+    pub fn reply_to_all(&mut self, response: &Response) {
+        for request_id in self.open.keys().copied().collect::<Vec<_>>() {
             self.reply(request_id, response.clone());
         }
     }
 
-    fn on_closed(&mut self, id: CallerId) {
-        let Some(caller) = self.callers.connected.remove(&id) else { return };
-        for store in caller.stores {
-            if self.callers.polling.get(&store) == Some(&id) {
-                self.callers.polling.remove(&store);
-                self.input(Input::StoreDisconnected(store));
-            }
-        }
-    }
-}
-
-impl Callers {
-    /// For further stores on one connection, only their silence shows that they have gone.
-    const MAX_STORES_PER_CALLER: usize = 1024;
-
-    pub fn new(busy_poll: bool) -> Self {
-        Self { busy_poll: busy_poll.then(BusyPoll::default), ..Self::default() }
+    fn on_closed(&mut self, id: CallerId) -> Vec<StoreId> {
+        let mut stores = self.connected.remove(&id).map(|caller| caller.stores).unwrap_or_default();
+        stores.retain(|store| {
+            self.polling.get(store) == Some(&id) && self.polling.remove(store).is_some()
+        });
+        stores
     }
 
     /// Whether a request is expected so soon that the thread should not sleep.
@@ -290,7 +273,7 @@ impl Callers {
     fn note_poll(&mut self, id: CallerId, store: StoreId) {
         if self.polling.get(&store) != Some(&id)
             && let Some(caller) = self.connected.get_mut(&id)
-            && caller.stores.len() < Self::MAX_STORES_PER_CALLER
+            && caller.stores.len() < MAX_STORES_PER_CALLER
         {
             caller.stores.push(store);
             self.polling.insert(store, id);

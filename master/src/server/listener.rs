@@ -12,8 +12,9 @@ use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::mailbox::Shared;
 use super::socket::{HANDSHAKE_TIMEOUT, set_options};
-use super::{Shared, callers, peers};
+use super::{callers, peers};
 
 /// The most connections of clients and stores. Other masters do not count against it.
 const MAX_CALLERS: usize = 16_384;

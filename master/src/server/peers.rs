@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Context, Handler, Message, MessageResult};
 use kvmesh_protocol::wire::handshake::{HandshakeError, Role};
 use kvmesh_protocol::wire::{Address, codec};
 use kvmesh_protocol::{MasterId, Member};
@@ -17,12 +16,13 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::framing::{Inbound, Outbox, read_one, write_one};
-use super::introduction::{Introduction, Opening, Purpose, Verdict};
+use super::introduction::{Introduction, Opening, Purpose};
+use super::mailbox::{Event, Shared};
 use super::socket::{self, HANDSHAKE_TIMEOUT};
-use super::{Server, Shared, snapshots, version};
+use super::{snapshots, version};
 use crate::config::{MAX_MEMBERS, is_dialable};
-use crate::raft::{Input, PeerMessage};
-use crate::storage::{Identity, Job};
+use crate::raft::{Input, Node, PeerMessage};
+use crate::storage::Identity;
 
 /// Messages beyond this backlog are dropped, and Raft sends them again.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
@@ -36,6 +36,7 @@ const MAX_PEERS: usize = 4 * MAX_MEMBERS;
 const MAX_KNOWN_DIRECTORIES: usize = 1024;
 
 pub(super) struct Peers {
+    shared: Arc<Shared>,
     identity: Identity,
     listen: Address,
     connected: BTreeMap<MasterId, Peer>,
@@ -66,97 +67,80 @@ impl Drop for Peer {
 }
 
 impl Peers {
-    pub fn new(identity: Identity, listen: Address) -> Self {
-        Self { identity, listen, connected: BTreeMap::new() }
+    pub fn new(shared: Arc<Shared>, identity: Identity, listen: Address) -> Self {
+        Self { shared, identity, listen, connected: BTreeMap::new() }
     }
-}
 
-impl Server {
-    pub(super) fn send_to_peer(&mut self, to: MasterId, message: &PeerMessage) {
-        let is_sent = self.peers.connected.get(&to).is_some_and(|Peer { outbound, .. }| {
+    /// Returns whether the message was queued.
+    pub fn send(&self, to: MasterId, message: &PeerMessage) -> bool {
+        self.connected.get(&to).is_some_and(|Peer { outbound, .. }| {
             outbound.version.lock().is_some_and(|version| {
                 outbound.outbox.queued_bytes() < MAX_QUEUED_BYTES
                     && outbound.outbox.push(version, message).is_ok()
             })
-        });
-        if !is_sent {
-            self.input(Input::Unreachable(to));
-        }
+        })
     }
 
     /// Connects to the members of the group, and drops the connections to removed ones.
-    pub(super) fn update_peers(&mut self) {
-        self.peers.connected.retain(|id, _| !self.node.dismissed().contains(id));
-        for member in self.node.group().members().collect::<Vec<_>>() {
-            self.connect_peer(member);
+    pub fn update(&mut self, node: &Node) {
+        self.connected.retain(|id, _| !node.dismissed().contains(id));
+        for member in node.group().members().collect::<Vec<_>>() {
+            self.connect(member);
         }
     }
 
-    fn connect_peer(&mut self, member: Member) {
+    fn connect(&mut self, member: Member) {
         let Member { id, address } = member.clone();
-        let is_current = self.peers.connected.get(&id).is_some_and(|peer| peer.address == address);
-        if id != self.peers.identity.id && !is_current {
+        let is_current = self.connected.get(&id).is_some_and(|peer| peer.address == address);
+        if id != self.identity.id && !is_current {
             let outbound = Arc::new(Outbound::default());
             let task =
                 actix::spawn(maintain_connection(member, outbound.clone(), self.shared.clone()));
-            self.peers
-                .connected
-                .insert(id, Peer { address, outbound, task, hang_up: Arc::default() });
+            self.connected.insert(id, Peer { address, outbound, task, hang_up: Arc::default() });
         }
     }
 
-    pub(super) fn introduction(&self) -> Introduction {
-        let Peers { identity: Identity { id, directories }, listen, .. } = &self.peers;
+    pub fn introduction(&self, node: &Node) -> Introduction {
+        let Peers { identity: Identity { id, directories }, listen, .. } = self;
         Introduction {
             id: *id,
-            address: self.node.group().address(*id).unwrap_or(listen).clone(),
-            cluster: self.node.cluster(),
-            founders: self.node.group().founders().clone(),
-            dismissed: self.node.dismissed().clone(),
+            address: node.group().address(*id).unwrap_or(listen).clone(),
+            cluster: node.cluster(),
+            founders: node.group().founders().clone(),
+            dismissed: node.dismissed().clone(),
             directories: directories.clone(),
-            has_been_led: self.node.has_been_led(),
+            has_been_led: node.has_been_led(),
         }
     }
 
-    pub(super) fn ask_version(&self, to: Member, asked_at: Duration) {
-        let (ours, shared) = (self.introduction(), self.shared.clone());
+    pub fn ask_version(&self, to: Member, asked_at: Duration, node: &Node) {
+        let (ours, shared) = (self.introduction(node), self.shared.clone());
         actix::spawn(async move {
             let version = version::ask(&to, ours, &shared.greeter).await;
-            shared.server.do_send(Input::VersionAnswered { from: to.id, asked_at, version });
+            shared.input(Input::VersionAnswered { from: to.id, asked_at, version });
         });
     }
 
-    /// Checks the introduction of a master on a new connection, and remembers what it tells.
-    fn meet(&mut self, theirs: &Introduction) -> Result<(), &'static str> {
-        match self.introduction().judge(theirs) {
-            Verdict::Accept if self.disk.is_some() => {}
-            Verdict::Accept => return Err("this master keeps no log"),
-            Verdict::Refuse(reason) => return Err(reason),
-            Verdict::Stop(error) => {
-                self.end(Err(error));
-                return Err("this master is stopping");
-            }
-        }
-        let known = &mut self.peers.identity.directories;
+    /// Notes the data directories that another master knows of. Returns our identity if that has
+    /// changed it, to be saved.
+    pub fn learn_directories(&mut self, theirs: &Introduction) -> Option<Identity> {
+        let known = &mut self.identity.directories;
         let before = known.len();
         for (id, directory) in theirs.directories.iter().take(MAX_KNOWN_DIRECTORIES - before) {
             known.entry(*id).or_insert(*directory);
         }
-        if known.len() > before {
-            self.submit(Job::SaveIdentity(self.peers.identity.clone()));
-        }
-        Ok(())
+        (known.len() > before).then(|| self.identity.clone())
     }
 
     /// Notes a new connection from a master, and returns what will hang it up.
-    fn admit(&mut self, theirs: Introduction) -> Option<Arc<Notify>> {
+    pub fn admit(&mut self, theirs: Introduction) -> Option<Arc<Notify>> {
         let Introduction { id, address, .. } = theirs;
         // A member that is joining, or lags, must answer a leader that it does not know yet.
-        let connected = &self.peers.connected;
+        let connected = &self.connected;
         if !connected.contains_key(&id) && connected.len() < MAX_PEERS && is_dialable(&address) {
-            self.connect_peer(Member { id, address });
+            self.connect(Member { id, address });
         }
-        let peer = self.peers.connected.get_mut(&id)?;
+        let peer = self.connected.get_mut(&id)?;
         peer.outbound.redial.notify_one();
         std::mem::take(&mut peer.hang_up).notify_one();
         Some(peer.hang_up.clone())
@@ -179,7 +163,7 @@ async fn maintain_connection(to: Member, outbound: Arc<Outbound>, shared: Arc<Sh
                 }
                 *outbound.version.lock() = None;
                 outbound.outbox.clear();
-                shared.server.do_send(Input::Unreachable(to.id));
+                shared.input(Input::Unreachable(to.id));
             }
             Ok(Err(DialError::Refused(problem))) if last_problem.as_ref() != Some(&problem) => {
                 tracing::warn!("cannot work with master {} at {}: {problem}", to.id, to.address);
@@ -212,21 +196,21 @@ async fn open(to: &Member, shared: &Shared) -> Result<(TcpStream, u16), DialErro
     };
     rustix::net::sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_MS)
         .map_err(io::Error::from)?;
-    let from = shared.server.send(Introduce).await.map_err(io::Error::other)?;
+    let from = shared.ask(Event::Introduce).await?;
     write_one(&mut stream, version, &Opening { to: to.id, purpose: Purpose::Messages, from })
         .await?;
     let theirs: Introduction = read_one(&mut stream).await?;
     if theirs.id != to.id {
         return Err(DialError::Refused(format!("master {} answers there", theirs.id)));
     }
-    let verdict = shared.server.send(Meet(theirs)).await.map_err(io::Error::other)?;
+    let verdict = shared.ask(|answer| Event::Meet(theirs, answer)).await?;
     verdict.map(|()| (stream, version)).map_err(|reason| DialError::Refused(reason.into()))
 }
 
 /// Receives from a master that has dialled us.
 pub(super) async fn serve(mut stream: TcpStream, version: u16, shared: &Shared) -> io::Result<()> {
     let Opening { to, purpose, from } = timeout(HANDSHAKE_TIMEOUT, read_one(&mut stream)).await??;
-    let ours = shared.server.send(Introduce).await.map_err(io::Error::other)?;
+    let ours = shared.ask(Event::Introduce).await?;
     // Sent even to one that we will refuse, so that it can tell if the fault is its own.
     write_one(&mut stream, version, &ours).await?;
     if to == version::ANY_MASTER {
@@ -235,13 +219,13 @@ pub(super) async fn serve(mut stream: TcpStream, version: u16, shared: &Shared) 
     if to != ours.id {
         return Err(io::Error::other(format!("it is looking for master {to}")));
     }
-    let verdict = shared.server.send(Meet(from.clone())).await.map_err(io::Error::other)?;
+    let verdict = shared.ask(|answer| Event::Meet(from.clone(), answer)).await?;
     verdict.map_err(io::Error::other)?;
     let id = from.id;
     if let Purpose::Snapshot { term } = purpose {
         return snapshots::receive(stream, id, term, shared);
     }
-    let hang_up = shared.server.send(Admit(from)).await.map_err(io::Error::other)?;
+    let hang_up = shared.ask(|answer| Event::Admit(from, answer)).await?;
     let hang_up = hang_up.ok_or_else(|| io::Error::other("it cannot be answered"))?;
     let read = async {
         let (mut inbound, mut frames) =
@@ -249,73 +233,16 @@ pub(super) async fn serve(mut stream: TcpStream, version: u16, shared: &Shared) 
         loop {
             inbound.receive(&mut frames).await?;
             let messages = frames.drain(..).map(|frame| codec::decode(&frame));
-            let delivery = Deliver(id, messages.collect::<Result<_, _>>()?);
-            shared.server.send(delivery).await.map_err(io::Error::other)?;
+            let delivery = Event::Deliver(id, messages.collect::<Result<_, _>>()?);
+            shared.mailbox.send(delivery).await.map_err(io::Error::other)?;
         }
     };
     tokio::select! {
         biased;
         () = hang_up.notified() => Ok(()),
         ended = read => {
-            shared.server.do_send(Input::Disconnected(id));
+            shared.input(Input::Disconnected(id));
             ended
         }
-    }
-}
-
-struct Introduce;
-
-impl Message for Introduce {
-    type Result = Introduction;
-}
-
-impl Handler<Introduce> for Server {
-    type Result = MessageResult<Introduce>;
-
-    fn handle(&mut self, _: Introduce, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.introduction())
-    }
-}
-
-struct Meet(Introduction);
-
-impl Message for Meet {
-    type Result = Result<(), &'static str>;
-}
-
-impl Handler<Meet> for Server {
-    type Result = Result<(), &'static str>;
-
-    fn handle(&mut self, Meet(theirs): Meet, _: &mut Context<Self>) -> Self::Result {
-        self.meet(&theirs)
-    }
-}
-
-struct Admit(Introduction);
-
-impl Message for Admit {
-    type Result = Option<Arc<Notify>>;
-}
-
-impl Handler<Admit> for Server {
-    type Result = Option<Arc<Notify>>;
-
-    fn handle(&mut self, Admit(theirs): Admit, _: &mut Context<Self>) -> Self::Result {
-        self.admit(theirs)
-    }
-}
-
-struct Deliver(MasterId, Vec<PeerMessage>);
-
-impl Message for Deliver {
-    type Result = ();
-}
-
-impl Handler<Deliver> for Server {
-    type Result = ();
-
-    fn handle(&mut self, Deliver(from, messages): Deliver, context: &mut Context<Self>) {
-        messages.into_iter().for_each(|message| self.input(Input::Message(from, message)));
-        self.schedule(context);
     }
 }

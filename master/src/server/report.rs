@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Context, Handler, Message, MessageResult};
+use actix::Message;
 use kvmesh_protocol::wire::handshake::{Greeter, Role};
 use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec};
 use kvmesh_protocol::{Call, NamespaceStatus, Reply, Request, Response, Status, View};
 use tokio::sync::OnceCell;
 
 use super::framing::{Budget, Inbound, write_one};
-use super::{Server, socket};
+use super::socket;
 use crate::metrics::Timings;
-use crate::raft::{Driver, Health};
+use crate::raft::Health;
 
 const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -25,30 +25,13 @@ pub(crate) struct Report {
     pub timings: Timings,
     /// Only a serving leader knows these.
     pub catalog: Option<(Status, Vec<NamespaceStatus>)>,
-    leaders_status: OnceCell<Option<Status>>,
+    pub(super) leaders_status: OnceCell<Option<Status>>,
 }
 
 pub(crate) struct Ask;
 
 impl Message for Ask {
     type Result = Report;
-}
-
-impl Handler<Ask> for Server {
-    type Result = MessageResult<Ask>;
-
-    fn handle(&mut self, _: Ask, _: &mut Context<Self>) -> Self::Result {
-        let (connections, open_requests) = self.callers.counts();
-        MessageResult(Report {
-            view: self.node.view(),
-            health: self.node.health(),
-            connections,
-            open_requests,
-            timings: self.timings.clone(),
-            catalog: self.node.describe(self.now()),
-            leaders_status: OnceCell::new(),
-        })
-    }
 }
 
 impl Report {

@@ -3,15 +3,15 @@
 
 use std::io::{self, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Context, Handler, Message};
 use kvmesh_protocol::MasterId;
 use kvmesh_protocol::wire::{Address, frame};
 
 use super::introduction::{Introduction, Opening, Purpose};
+use super::mailbox::{Event, Shared};
 use super::socket::HANDSHAKE_TIMEOUT;
-use super::{Server, Shared};
 use crate::raft::{Input, SnapshotMeta};
 use crate::state::Snapshot;
 use crate::storage::{Job, stream};
@@ -21,36 +21,33 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The receiver builds its indexes and syncs its copy before it acknowledges.
 const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(120);
 
-impl Server {
-    pub(super) fn send_snapshot(
-        &mut self,
-        to: MasterId,
-        term: u64,
-        point: SnapshotMeta,
-        chunks: Snapshot,
-    ) {
-        let opening =
-            Opening { to, purpose: Purpose::Snapshot { term }, from: self.introduction() };
-        let (address, shared) = (self.node.group().address(to).cloned(), self.shared.clone());
-        let work = move || {
-            let address = address.ok_or_else(|| io::Error::other("it is no longer a member"));
-            let sent =
-                address.and_then(|address| send(&address, &opening, &point, chunks, &shared));
-            if let Err(error) = &sent {
-                tracing::info!(to, %error, "a snapshot was not delivered");
-            }
-            shared.server.do_send(Input::SnapshotSent { to, term, delivered: sent.is_ok() });
-        };
-        if std::thread::Builder::new().name("kvmesh-snapshot".into()).spawn(work).is_err() {
-            self.input(Input::SnapshotSent { to, term, delivered: false });
+/// Starts sending a snapshot to `address`. The outcome comes back as [`Input::SnapshotSent`].
+pub(super) fn start_sending(
+    (to, address): (MasterId, Option<Address>),
+    from: Introduction,
+    term: u64,
+    (meta, chunks): (SnapshotMeta, Snapshot),
+    shared: &Arc<Shared>,
+) {
+    let (opening, own) =
+        (Opening { to, purpose: Purpose::Snapshot { term }, from }, shared.clone());
+    let work = move || {
+        let address = address.ok_or_else(|| io::Error::other("it is no longer a member"));
+        let sent = address.and_then(|address| send(&address, &opening, &meta, chunks, &own));
+        if let Err(error) = &sent {
+            tracing::info!(to, %error, "a snapshot was not delivered");
         }
+        own.input(Input::SnapshotSent { to, term, delivered: sent.is_ok() });
+    };
+    if std::thread::Builder::new().name("kvmesh-snapshot".into()).spawn(work).is_err() {
+        shared.input(Input::SnapshotSent { to, term, delivered: false });
     }
 }
 
 fn send(
     address: &Address,
     opening: &Opening,
-    point: &SnapshotMeta,
+    meta: &SnapshotMeta,
     chunks: Snapshot,
     shared: &Shared,
 ) -> io::Result<()> {
@@ -66,7 +63,7 @@ fn send(
     socket.write_all(&bytes)?;
     // The receiver checks our introduction, and hangs up if it refuses it.
     frame::read::<Introduction>(&mut socket)?;
-    stream::write(&mut socket, point, chunks, || !shared.server.connected())?;
+    stream::write(&mut socket, meta, chunks, || !shared.mailbox.connected())?;
     socket.set_read_timeout(Some(ACKNOWLEDGEMENT_TIMEOUT))?;
     frame::read(&mut socket)
 }
@@ -81,18 +78,6 @@ pub(super) fn receive(
     let stream = stream.into_std()?;
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(STALL_TIMEOUT))?;
-    shared.server.do_send(Job::Receive { from, term, stream });
+    shared.mailbox.do_send(Event::Disk(Job::Receive { from, term, stream }));
     Ok(())
-}
-
-impl Message for Job {
-    type Result = ();
-}
-
-impl Handler<Job> for Server {
-    type Result = ();
-
-    fn handle(&mut self, job: Job, _: &mut Context<Self>) {
-        self.submit(job);
-    }
 }
