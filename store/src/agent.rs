@@ -29,7 +29,7 @@ const REJOIN_PAUSE: Duration = Duration::from_secs(2);
 const FENCE_CHECK: Duration = Duration::from_millis(20);
 
 /// The state that lasts from a join until the leader gives the store up.
-struct Registration {
+struct CurrentJoin {
     joined: Joined,
     segments: Arc<Segments>,
     working: BTreeSet<OrderId>,
@@ -37,7 +37,7 @@ struct Registration {
     reports: Vec<Report>,
     /// How many of `reports` the latest poll carries.
     reporting: usize,
-    /// The audits of the disks, which end with the registration.
+    /// The audits of the disks, which end when the leader gives the store up.
     audits: Vec<SpawnHandle>,
 }
 
@@ -46,11 +46,11 @@ pub(crate) struct Agent {
     engine: Engine,
     master: MasterClient,
     status: Arc<StatusWatch>,
-    /// The memory for the first registration, set aside before the agent starts.
+    /// The memory for the first join, set aside before the agent starts.
     first_segments: Option<Segments>,
-    /// Unlike memory, these are offered again in each registration.
+    /// Unlike memory, these are offered again at each join.
     disks: Vec<Arc<Disk>>,
-    registration: Option<Registration>,
+    current: Option<CurrentJoin>,
     /// Counts polls, so that only the answer to the latest starts work.
     polls: u64,
     pull_permits: Arc<Semaphore>,
@@ -73,7 +73,7 @@ impl Agent {
             status,
             first_segments,
             disks,
-            registration: None,
+            current: None,
             polls: 0,
             pull_permits: Arc::new(Semaphore::new(PULL_WORKERS)),
         }
@@ -106,8 +106,8 @@ impl Agent {
                 let audits =
                     agent.disks.iter().map(|it| context.spawn(audit(it.clone()))).collect();
                 let (working, reports) = Default::default();
-                agent.registration =
-                    Some(Registration { joined, segments, working, reports, reporting: 0, audits });
+                agent.current =
+                    Some(CurrentJoin { joined, segments, working, reports, reporting: 0, audits });
                 agent.poll(context);
             }
             Err(error) if first => agent.fail(error, context),
@@ -127,12 +127,12 @@ impl Agent {
     }
 
     fn poll(&mut self, context: &mut Context<Self>) {
-        let Some(registration) = &mut self.registration else { return };
-        registration.reporting = registration.reports.len();
+        let Some(current) = &mut self.current else { return };
+        current.reporting = current.reports.len();
         let poll = Poll {
-            member: registration.joined,
-            working: registration.working.iter().copied().collect(),
-            reports: registration.reports.clone(),
+            member: current.joined,
+            working: current.working.iter().copied().collect(),
+            reports: current.reports.clone(),
         };
         let joined = poll.member;
         self.polls += 1;
@@ -148,10 +148,10 @@ impl Agent {
     }
 
     fn polled(&mut self, answer: Answer, context: &mut Context<Self>) {
-        let Some(registration) = &mut self.registration else { return };
+        let Some(current) = &mut self.current else { return };
         match answer {
             Ok(Response::Orders(orders)) => {
-                registration.reports.drain(..registration.reporting);
+                current.reports.drain(..current.reporting);
                 self.begin(orders, context);
                 self.poll(context);
             }
@@ -162,11 +162,11 @@ impl Agent {
                 }
                 tracing::warn!("the cluster has given this store up; rejoining with fresh memory");
                 self.status.set(JoinState::Joining(StoreError::new("the store is rejoining")));
-                for audit in registration.audits.drain(..) {
+                for audit in current.audits.drain(..) {
                     context.cancel_future(audit);
                 }
                 // Unmapping gigabytes takes too long for this thread.
-                let old = self.registration.take();
+                let old = self.current.take();
                 let released = spawn_blocking(|| drop(old)).into_actor(self);
                 context.spawn(released.map(|_, agent, context| agent.join(context)));
             }
@@ -181,11 +181,11 @@ impl Agent {
     }
 
     fn begin(&mut self, orders: Vec<Order>, context: &mut Context<Self>) {
-        let Some(registration) = &mut self.registration else { return };
-        let (joined, segments) = (registration.joined, registration.segments.clone());
+        let Some(current) = &mut self.current else { return };
+        let (joined, segments) = (current.joined, current.segments.clone());
         let is_new = |order: &Order| match order {
-            Order::Fence(epoch) => registration.working.insert(OrderId::Fence(*epoch)),
-            Order::Copy(order) => registration.working.insert(OrderId::Copy(order.replica)),
+            Order::Fence(epoch) => current.working.insert(OrderId::Fence(*epoch)),
+            Order::Copy(order) => current.working.insert(OrderId::Copy(order.replica)),
             Order::Discard(..) => true,
         };
         let orders: Vec<Order> = orders.into_iter().filter(is_new).collect();
@@ -234,7 +234,7 @@ impl Agent {
     /// Carries out only the discards among `orders`. The leader sends those once, so unlike other
     /// orders they are taken even from the answer to a superseded poll.
     fn discard(&self, joined: Joined, orders: Vec<Order>) {
-        if self.registration.as_ref().is_none_or(|now| now.joined != joined) {
+        if self.current.as_ref().is_none_or(|now| now.joined != joined) {
             return;
         }
         for order in orders {
@@ -262,17 +262,16 @@ impl Agent {
     }
 
     fn finish(&mut self, joined: Joined, reports: Vec<Report>, context: &mut Context<Self>) {
-        let Some(registration) = self.registration.as_mut().filter(|now| now.joined == joined)
-        else {
+        let Some(current) = self.current.as_mut().filter(|now| now.joined == joined) else {
             return;
         };
         for report in reports {
-            registration.working.remove(&report.order());
-            registration.reports.push(report);
+            current.working.remove(&report.order());
+            current.reports.push(report);
         }
         // An open poll with reports is answered soon, and the next carries these. One without is a
         // long poll, so supersede it.
-        if registration.reporting == 0 {
+        if current.reporting == 0 {
             self.poll(context);
         }
     }

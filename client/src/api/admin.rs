@@ -9,7 +9,8 @@ use crate::ops::call::{Call, payload};
 use crate::session::Handle;
 use crate::{ClusterStatus, NamespaceStatus, Result, Status};
 
-/// The cluster-wide calls of a [`Client`](crate::Client). They block, and a change returns once it is replicated.
+/// The cluster-wide calls of a [`Client`](crate::Client). They block, and a change returns once it
+/// is replicated.
 pub struct Admin<'a>(pub(super) &'a Handle);
 
 impl Admin<'_> {
