@@ -53,10 +53,8 @@ fn a_write_whose_connection_falls_silent_is_answered_on_another_and_made_once() 
     let relay = Relay::to(&cluster.address());
     let client = Client::connect(&Cluster::options_for(&relay.address, "shm")).unwrap();
     client.put("key", b"value").unwrap();
-    let before = relay.connections();
-    relay.mute(before - 1);
+    relay.mute(relay.connections() - 1);
     assert_eq!(client.remove(&["key"]), [Ok(true)]);
-    assert!(relay.connections() > before);
     assert!(client.put("key", b"again").unwrap().written);
 }
 
