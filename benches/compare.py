@@ -14,46 +14,34 @@ virtual environment of its own, and run this with the newer one's Python.
 
 import argparse
 import contextlib
-import fcntl
 import json
 import multiprocessing
 import os
 import signal
-import socket
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 from cases import CASES, GPU_CASES, HOST_CASES, MIB, PATHS
+from processes import KVMESH, Processes, isolate
 from report import Line, chart, tables
 
-KVMESH = ["-m", "kvmesh"]
-START_SECONDS = 60
 SMALLEST_WORKING_SET_MIB = 32
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 Round = Callable[[str], dict[str, float]]
 
 
-def free_port() -> int:
-    """A loopback port that nothing listens on."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
-
-
-class Side(contextlib.ExitStack):
-    """The processes of one package on one path. Leaving it ends them."""
+class Side(Processes):
+    """The processes of one package on one path."""
 
     def __init__(self, name: str, path: str, options: argparse.Namespace, log: IO[bytes]) -> None:
-        super().__init__()
-        self.name, self.path, self.options, self.log = name, path, options, log
+        super().__init__(log)
+        self.name, self.path, self.options = name, path, options
         self.ours = name != "mooncake"
         others = {"mooncake": options.mooncake_python, "baseline": options.baseline_python}
         self.python = others.get(name, sys.executable)
@@ -61,22 +49,11 @@ class Side(contextlib.ExitStack):
             PATHS[path].kvmesh_variables if self.ours else PATHS[path].mooncake_variables
         )
 
-    def _spawn(self, command: list[Any], variables: dict[str, str], *descriptors: int) -> None:
-        process = subprocess.Popen(
-            list(map(str, command)),
-            env=os.environ | variables,
-            stdout=self.log,
-            stderr=self.log,
-            pass_fds=descriptors,
-        )
-        self.callback(process.wait)
-        self.callback(process.kill)
-
     def _worker(self, on_gpu: bool) -> Callable[..., Any]:
         near, far = multiprocessing.Pipe()
         with far:
             command = [self.python, Path(__file__).with_name("worker.py"), far.fileno()]
-            self._spawn(command, self.variables, far.fileno())
+            self.spawn(command, self.variables, [far.fileno()])
         package = "kvmesh.compat" if self.ours else "mooncake"
         near.send((package, self.options.working_set_mib * MIB, on_gpu))
 
@@ -89,25 +66,6 @@ class Side(contextlib.ExitStack):
 
         return ask
 
-    def _master(self) -> str:
-        port = free_port()
-        if self.ours:
-            self._spawn([self.python, *KVMESH, "master", "--listen", f"127.0.0.1:{port}"], {})
-        else:
-            find = "import mooncake; print(mooncake.__path__[0])"
-            folder = subprocess.check_output([self.python, "-c", find], text=True).strip()
-            flags = [f"--rpc_port={port}", f"--metrics_port={free_port()}", "--rpc_thread_num=1"]
-            flags += ["--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"]
-            self._spawn(
-                [f"{folder}/mooncake_master", *flags, "--enable_metric_reporting=false"], {}
-            )
-        deadline = time.monotonic() + START_SECONDS
-        while time.monotonic() < deadline:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return f"127.0.0.1:{port}"
-            time.sleep(0.05)
-        raise SystemExit(f"{self.name}'s master did not start; see {self.log.name}")
-
     def start(self) -> Round:
         """Start the processes, and return what runs one round of a case."""
         client = self._worker(self.options.gpu)
@@ -116,7 +74,8 @@ class Side(contextlib.ExitStack):
             client("listen")
             peer, address = receiver("listen")
             return lambda case: (client("push", case, peer, address), receiver("verify"))[0]
-        master, lent = self._master(), 2 * self.options.working_set_mib * MIB
+        start_master = self.kvmesh_master if self.ours else self.mooncake_master
+        master, lent = start_master(self.python), 2 * self.options.working_set_mib * MIB
         if self.ours or not PATHS[self.path].mooncake_lends:
             self.lender = self._worker(on_gpu=False)
             self.lender("connect", master, lent)
@@ -130,7 +89,7 @@ def machine_limits(path: str, options: argparse.Namespace) -> dict[str, Any]:
     """The bare operation that bounds `path`, as `kvmesh bench` measures it."""
     if path == "direct":
         return {}
-    command = [sys.executable, *KVMESH, "bench", "--json"]
+    command = [*KVMESH, "bench", "--json"]
     command += ["--suite", "gpu" if options.gpu else "host"]
     command += ["--transport", path, "--working-set", f"{options.working_set_mib}MiB"]
     results = json.loads(
@@ -192,15 +151,6 @@ def parse_options() -> argparse.Namespace:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
-
-
-def isolate(inside: bool) -> None:
-    """Start again in a new network namespace or, once inside, bring its loopback up."""
-    if not inside:
-        again = [sys.executable, *sys.argv, "--isolated"]
-        os.execvp("unshare", ["unshare", "--net", "--map-root-user", *again])
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
 def main() -> None:

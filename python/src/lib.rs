@@ -12,6 +12,7 @@ mod engine;
 mod error;
 mod gil;
 mod handles;
+mod logs;
 mod pieces;
 mod report;
 mod settings;
@@ -37,6 +38,7 @@ mod native {
         engine::{Engine, Peer, Region, Transfer},
         gil::{PyCancel, forked, leave},
         handles::{Cluster, Lookup, Prepared},
+        logs::LogQueue,
         pieces::Pieces,
         settings::{duration, size, switch},
         view::Value,

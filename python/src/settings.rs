@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::sync::Once;
 use std::time::Duration;
 
 use kvmesh::transfer::EngineConfig;
 use kvmesh::{Address, ClientOptions, Size, StoreConfig, Token};
 use kvmesh_wire::{parse_duration, parse_switch};
 use pyo3::prelude::*;
-use tracing_subscriber::EnvFilter;
 
 use crate::error::{from_store, invalid};
+use crate::logs;
 
 /// Longer times are cut to this, which no clock overflows on.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
@@ -26,7 +25,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn parse(given: HashMap<String, String>) -> PyResult<Self> {
-        start_logging();
+        logs::start();
         let client = ClientOptions::from_env().map_err(from_store)?;
         let mut settings = Self { client, memory: 0, listen: None, advertise: None };
         for (field, text) in given {
@@ -75,17 +74,6 @@ impl Settings {
         (engine.trust, engine.transports) = (self.client.trust, self.client.transports);
         engine
     }
-}
-
-/// Logs go straight to standard error: Python's `logging` would make our threads wait for the GIL.
-fn start_logging() {
-    static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
-        let filter = EnvFilter::try_from_env("KVMESH_LOG").unwrap_or_else(|_| "warn".into());
-        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
-        // This fails only if the command has run in this process, and it logs there too.
-        let _ = logger.with_writer(std::io::stderr).try_init();
-    });
 }
 
 pub fn named<T>(field: &str, parsed: Result<T, impl Display>) -> PyResult<T> {

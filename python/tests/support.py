@@ -1,5 +1,6 @@
 """Real clusters and child processes for the tests."""
 
+import contextlib
 import os
 import random
 import signal
@@ -30,8 +31,11 @@ def eventually(condition):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    """Below the ports that the kernel hands out, so that no other listener gets it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
 
 
 def python_command(script, *arguments):

@@ -15,7 +15,7 @@ from kvmesh.connectors import explain
 from kvmesh.connectors._cache import Cache
 from kvmesh.connectors._identity import flatten
 from kvmesh.connectors._paged import Layer, PagedCache
-from support import PATIENCE, eventually, free_address, pause, value
+from support import PATIENCE, eventually, free_address, pause, run_python, value
 
 SHAPE = (3, 8, 2, 4, 16)  # layers, blocks, heads, tokens, channels
 KEYS = ["first", "second", "third"]
@@ -175,3 +175,20 @@ def test_an_engine_starts_while_the_master_is_down(connect, caplog):
     cache = connect(address := free_address(), lookup_timeout="200ms")
     assert cache.space("down").lookup(KEYS) is None
     assert address in caplog.text
+
+
+def test_the_librarys_own_records_go_through_the_engines_logging_and_not_to_stderr():
+    script = """
+        import logging, logging.handlers, queue
+        import kvmesh
+        from kvmesh.connectors._logs import log_through
+
+        engine, records = logging.getLogger("engine"), queue.Queue()
+        engine.setLevel("DEBUG")
+        engine.addHandler(logging.handlers.QueueHandler(records))
+        log_through("engine")
+        log_through("engine")
+        with kvmesh.embedded("8MiB"):
+            print(records.get(timeout=30).getMessage())
+    """
+    assert run_python(script, KVMESH_LOG="info").startswith("kvmesh: ")

@@ -1,6 +1,5 @@
 """The store as a serving engine sees it: a cache whose every fault is a quick, logged miss."""
 
-import logging
 import os
 import socket
 import threading
@@ -15,6 +14,7 @@ from kvmesh._results import ObjectInfo, Results
 from kvmesh._settings import Settings, duration
 from kvmesh._workers import Workers
 from kvmesh.connectors import _identity
+from kvmesh.connectors._logs import log
 from kvmesh.errors import (
     ClosedError,
     DeniedError,
@@ -26,8 +26,6 @@ from kvmesh.errors import (
 )
 
 T = TypeVar("T")
-
-log = logging.getLogger("kvmesh.connectors")
 
 SETTINGS = frozenset(
     {*Settings.__annotations__, "master", "memory", "replicas", "lookup_timeout", "identity"}
@@ -42,13 +40,6 @@ _QUIET_SECONDS = 5.0
 _PUBLISH_SECONDS = 30.0
 # The version of what connectors store. Data of another version is never looked at.
 _FORMAT = 2
-
-
-def log_through(engine: str) -> None:
-    """Hand our log records to the engine's logger of that name, with its level and handlers."""
-    log.parent = logging.getLogger(engine)
-    # This makes the logger forget the level that it had inherited.
-    log.setLevel(log.level)
 
 
 class Cache:

@@ -21,7 +21,8 @@ from lmcache.v1.platform import create_event_notifier
 
 from kvmesh._native import Lookup, Pieces
 from kvmesh._workers import Workers
-from kvmesh.connectors._cache import Cache, Space, log, log_through
+from kvmesh.connectors._cache import Cache, Space
+from kvmesh.connectors._logs import log, log_through
 from kvmesh.connectors.lmcache._models import Models
 from kvmesh.errors import BusyError
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from kvmesh._workers import Workers
-from kvmesh.connectors._cache import log
+from kvmesh.connectors._logs import log
 
 _IGNORED_FILES = (".*", "*.md", "LICENSE*", "tokenizer*", "*.jinja", "generation_config.json")
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvmesh._native import Pieces
-from kvmesh.connectors._cache import Cache, Space, log
+from kvmesh.connectors._cache import Cache, Space
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.sglang._engine import UNKNOWN_WEIGHTS, Engine
 
 

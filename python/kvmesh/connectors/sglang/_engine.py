@@ -17,7 +17,7 @@ import torch
 from sglang.srt.runtime_context import get_parallel, is_control_broadcast_local
 
 from kvmesh.connectors import _weights
-from kvmesh.connectors._cache import log
+from kvmesh.connectors._logs import log
 from kvmesh.errors import InvalidError
 
 UNKNOWN_WEIGHTS = "unknown"

@@ -19,8 +19,9 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
 
 from kvmesh._workers import Workers
-from kvmesh.connectors._cache import Space, log
+from kvmesh.connectors._cache import Space
 from kvmesh.connectors._cuda import CopyOrder
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.sglang._connection import Connection
 from kvmesh.connectors.sglang._engine import parent_of_offloaded_node
 from kvmesh.connectors.sglang._pools import device_pools, pool_group

@@ -19,7 +19,8 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvmesh import _memory
 from kvmesh._native import Pieces
-from kvmesh.connectors._cache import SETTINGS, Space, log
+from kvmesh.connectors._cache import SETTINGS, Space
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.sglang._connection import Connection
 from kvmesh.connectors.sglang._engine import is_switching_roles
 from kvmesh.connectors.sglang._keys import PoolKeys, unified_format

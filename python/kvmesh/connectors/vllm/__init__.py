@@ -14,7 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvmesh._native import HAS_RDMA
 from kvmesh.connectors import _identity
-from kvmesh.connectors._cache import Cache, log, log_through
+from kvmesh.connectors._cache import Cache
+from kvmesh.connectors._logs import log, log_through
 from kvmesh.connectors.vllm import _internals
 from kvmesh.connectors.vllm._messages import Report, Step
 from kvmesh.connectors.vllm._metrics import Prometheus, Recorder, Stats

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvmesh.connectors import _identity, _weights
-from kvmesh.connectors._cache import log
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.vllm import _sharding
 from kvmesh.connectors.vllm._internals import Adapter, Worker
 from kvmesh.connectors.vllm._messages import Job, Weights

@@ -267,7 +267,7 @@ def _table(manager: Any) -> Table:
         if not getattr(manager, "prefix_caching", mode == "align"):
             raise InvalidError(
                 "KvmeshConnector needs vLLM to keep recurrent states: pass "
-                "--enable-prefix-caching, and on vLLM 0.32 also --mamba-cache-mode align"
+                "--enable-prefix-caching, and on vLLM 0.32 leave --mamba-cache-mode at align"
             )
     return Table(kind, manager.block_size)
 

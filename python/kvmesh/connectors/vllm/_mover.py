@@ -11,8 +11,9 @@ from typing import Any
 from kvmesh._native import Cancel, Pieces
 from kvmesh._workers import Workers
 from kvmesh.connectors import _identity
-from kvmesh.connectors._cache import Cache, log
+from kvmesh.connectors._cache import Cache
 from kvmesh.connectors._cuda import CopyOrder
+from kvmesh.connectors._logs import log
 from kvmesh.connectors._paged import PagedCache
 from kvmesh.connectors.vllm import _settings, _sharding
 from kvmesh.connectors.vllm._contents import Contents

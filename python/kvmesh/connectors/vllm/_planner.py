@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvmesh._workers import Workers
-from kvmesh.connectors._cache import Cache, log
+from kvmesh.connectors._cache import Cache
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.vllm import _internals
 from kvmesh.connectors.vllm._internals import Engine, Request
 from kvmesh.connectors.vllm._lookups import Finder, Hit, Names

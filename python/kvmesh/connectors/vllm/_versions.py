@@ -10,7 +10,8 @@ from typing import Any
 import vllm
 
 from kvmesh.connectors import _identity, _weights
-from kvmesh.connectors._cache import Cache, log
+from kvmesh.connectors._cache import Cache
+from kvmesh.connectors._logs import log
 from kvmesh.connectors.vllm import _settings
 from kvmesh.connectors.vllm._internals import Adapter, Engine
 from kvmesh.connectors.vllm._messages import Job, Layout, Run, Weights
