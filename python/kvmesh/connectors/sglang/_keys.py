@@ -31,7 +31,7 @@ class PoolKeys(NamedTuple):
         """The keys of the pages' objects, page by page."""
         return [f"{page}/{self.pool}/{part}" for page in pages for part in self.parts]
 
-    def whole(self, objects: Sequence[bool]) -> list[bool]:
+    def whole(self, objects: Sequence[int]) -> list[bool]:
         """Turn a flag for each object into a flag for each page."""
         step = len(self.parts)
         return [all(objects[at : at + step]) for at in range(0, len(objects) - step + 1, step)]
@@ -48,7 +48,7 @@ class PoolKeys(NamedTuple):
         hits = []
         if space and pages and (lookup := space.lookup(self.of(pages), prefix=False)) is not None:
             lookup.detach()
-            hits = self.whole(list(lookup.hits))
+            hits = self.whole(lookup.hits)
         return hits + [False] * (len(pages) - len(hits))
 
     def restorable(self, space: Space | None, pages: Sequence[str], transfer: Any) -> set[int]:
