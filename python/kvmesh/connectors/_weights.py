@@ -85,11 +85,10 @@ def _checksum(tensor: Any, origin: Sequence[int]) -> Any:
     return total
 
 
-@torch.inference_mode()
 def checksums(shards: Iterable[Shard]) -> Checksums:
     """Hash one rank's shards on the devices where they lie."""
     totals = {
-        (f"{name}:{tensor.dtype}", origin): _checksum(tensor, origin)
+        (f"{name}:{tensor.dtype}", origin): _checksum(tensor.detach(), origin)
         for name, tensor, origin in shards
         if tensor.numel() > 0
     }

@@ -35,18 +35,75 @@ def test_the_longest_context_separates_long_rope_models_and_a_command_says_so(po
         assert "model_config.max_model_len: 2048 != 4096\n" in answer
 
 
-def test_the_image_processors_settings_separate_engines(pool, tmp_path):
-    in_child(write_vision_model, tmp_path)
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory):
+    in_child(write_vision_model, folder := tmp_path_factory.mktemp("vision"))
+    return folder
+
+
+def test_images_that_vllm_only_numbers_are_not_mistaken_for_each_other(pool, vision_model):
+    options = {"skip_tokenizer_init": False, "enable_prefix_caching": False}
+    for angle in (0, 90):
+        with Engine(
+            vision_model, connector(pool.address), mm_processor_cache_gb=0, **options
+        ) as engine:
+            assert engine.generate(image_angle=angle)[0] == 0
+
+
+def change_the_vision_tower(model):
+    model.vision_tower.vision_model.embeddings.patch_embedding.weight.data.mul_(-1)
+
+
+def reset_the_encoder_cache(llm):
+    core_of(llm).reset_encoder_cache()
+
+
+def test_embeddings_of_earlier_weights_stay_out_of_the_pool(pool, vision_model):
+    with Engine(vision_model, connector(pool.address), skip_tokenizer_init=False) as engine:
+        engine.generate(image_angle=0)
+        engine.method("apply_model", change_the_vision_tower)
+        engine.forget()
+        engine.generate(image_angle=0)
+        engine.call(reset_the_encoder_cache)
+        engine.forget()
+        cached, tokens = engine.generate(image_angle=0)
+        assert cached == 0
+        engine.forget()
+        assert engine.generate(image_angle=0) == (1152, tokens)
+
+
+def hide_the_weights():
+    from kvmesh.connectors.vllm import _settings
+
+    _settings.weights_out_of_reach = lambda _: ["the experts"]
+
+
+def test_an_engine_that_cannot_read_its_weights_shares_only_under_a_name(pool, model):
+    plain, named = connector(pool.address), connector(pool.address, identity="experts-v1")
+    with Engine(model(), plain, prepare=hide_the_weights) as engine:
+        assert "shares no blocks" in engine.started().log
+    with Engine(model(), named, prepare=hide_the_weights) as engine:
+        tokens = engine.generate()[1]
+        engine.call(pause_and_resume)
+        assert engine.generate() == (1024, tokens)
+        # This call could have changed them.
+        engine.forget()
+        assert engine.generate()[0] == 0
+
+
+def test_the_image_processors_settings_separate_engines(pool, vision_model):
     transfer, options = connector(pool.address), {"skip_tokenizer_init": False}
     with (
-        Engine(tmp_path, transfer, **options) as plain,
-        Engine(tmp_path, transfer, mm_processor_kwargs={"do_normalize": False}, **options) as raw,
+        Engine(vision_model, transfer, **options) as plain,
+        Engine(
+            vision_model, transfer, mm_processor_kwargs={"do_normalize": False}, **options
+        ) as raw,
     ):
-        first, second = plain.generate(has_image=True), raw.generate(has_image=True)
+        first, second = plain.generate(image_angle=0), raw.generate(image_angle=0)
         assert (first[0], second[0]) == (0, 0)
         assert first[1] != second[1]
         plain.forget()
-        cached, tokens = plain.generate(has_image=True)
+        cached, tokens = plain.generate(image_angle=0)
         assert cached >= 1024 and tokens == first[1]
 
 

@@ -60,6 +60,14 @@ def test_recurrent_state_without_prefix_caching_is_refused_with_the_remedy(pool,
         engine.started()
 
 
+def test_pooling_that_needs_every_token_is_refused(pool, model):
+    options = {"runner": "pooling", "pooler_config": {"pooling_type": "MEAN"}}
+    options |= {"enable_prefix_caching": False, "max_num_batched_tokens": 4096}
+    engine = Engine(model(), connector(pool.address), **options)
+    with engine, pytest.raises(EngineError, match="pooling needs every token"):
+        engine.started()
+
+
 def stored(pool, engine):
     with kvmesh.Client(pool.address, namespace=engine.namespace) as client:
         keys = sorted(set(client.keys()) - {"identity"})

@@ -85,7 +85,7 @@ def finish_saves(llm):
         llm.llm_engine.step()
 
 
-def generate(llm, tokens, adapter=None, new_tokens=8, wait=True, has_image=False):
+def generate(llm, tokens, adapter=None, new_tokens=8, wait=True, image_angle=None):
     from PIL import Image
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
@@ -94,9 +94,11 @@ def generate(llm, tokens, adapter=None, new_tokens=8, wait=True, has_image=False
         temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
     )
     request = {"prompt_token_ids": tokens}
-    if has_image:
+    if image_angle is not None:
         request["prompt_token_ids"] = [*tokens[:-20], IMAGE_TOKEN, *tokens[-20:]]
-        request["multi_modal_data"] = {"image": Image.linear_gradient("L").convert("RGB")}
+        request["multi_modal_data"] = {
+            "image": Image.linear_gradient("L").rotate(image_angle).convert("RGB")
+        }
     [output] = llm.generate(
         request,
         sampling,

@@ -41,7 +41,6 @@ class Contents:
         self._changes: list[tuple[int, str | None]] = []
         self._read_adapter = worker.observe_adapters(self._adapter_loaded)
 
-    @torch.inference_mode()
     def weights(self) -> Weights:
         """Hash this rank's weights."""
         hidden: list[str] = []
@@ -51,7 +50,8 @@ class Contents:
             for shard in _sharding.weight_shards(name, model, self._tp_rank, hidden)
         )
         try:
-            return Weights(_weights.checksums(shards), hidden)
+            with torch.inference_mode():
+                return Weights(_weights.checksums(shards), hidden)
         except Exception as error:
             # An engine that is short of memory, or half way through an update, must go on.
             log.debug("kvmesh could not hash the weights", exc_info=True)

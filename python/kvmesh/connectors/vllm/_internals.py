@@ -97,6 +97,7 @@ class Request(Protocol):
     num_preemptions: int
     resumable: bool
     lora_request: Adapter | None
+    mm_features: list[Any]
 
 
 def may_load(request: Any) -> bool:
@@ -157,6 +158,9 @@ class Observer(Protocol):
     def after_reset(self, emptied: bool) -> None:
         """The user has tried to empty the prefix cache, as one does after changing weights."""
 
+    def after_encoder_reset(self) -> None:
+        """The cached outputs of the model's image, audio or video encoder are gone."""
+
     def after_resume(self) -> None:
         """A pause or a sleep has ended."""
 
@@ -177,11 +181,17 @@ class Engine:
         # A draft model's KV depends on the next token, which only newer versions put in the hash.
         hashes_ahead = getattr(config, "num_hash_lookahead_tokens", 0) > 0
         self.last_block_is_unsafe = config.speculative_config is not None and not hashes_ahead
+        # With both of its caches off, vLLM numbers a request's media and does not hash them.
+        model, media = config.model_config, config.model_config.multimodal_config
+        has_cache = config.cache_config.enable_prefix_caching
+        self.hashes_media = bool(media is None or has_cache or media.mm_processor_cache_gb > 0)
+        if model.pooler_config is not None and not model.is_prefix_caching_supported:
+            raise InvalidError("this model's pooling needs every token, so remove KvmeshConnector")
         self._executor = core.model_executor
 
     def _check(self, kv_config: Any) -> None:
         require(self._core, "collective_rpc add_lora remove_lora reset_prefix_cache")
-        require(self._core, "resume_scheduler model_executor.collective_rpc")
+        require(self._core, "reset_encoder_cache resume_scheduler model_executor.collective_rpc")
         require(self._core, "model_executor.is_sleeping")
         require(kv_config, "num_blocks prefix_cacheable_group_ids")
         require(self._manager, "coordinator.single_type_managers get_blocks")
@@ -243,15 +253,19 @@ class Engine:
             observer.after_reset(emptied)
             return emptied
 
-        def resume(call: Any) -> Any:
-            observer.after_resume()
-            return call()
+        def then(report: Callable[[], None]) -> Callable[[Any], None]:
+            def handler(call: Any) -> None:
+                call()
+                report()
+
+            return handler
 
         _intercept(core, "collective_rpc", worker_call)
         _intercept(core, "add_lora", adapter_call)
         _intercept(core, "remove_lora", adapter_call)
         _intercept(core, "reset_prefix_cache", reset)
-        _intercept(core, "resume_scheduler", resume)
+        _intercept(core, "reset_encoder_cache", then(observer.after_encoder_reset))
+        _intercept(core, "resume_scheduler", then(observer.after_resume))
 
 
 def _table(manager: Any) -> Table:
@@ -341,6 +355,10 @@ class Worker:
             cache = self._group_blocks(caches[name], self._kv_config.num_blocks)
             require(module := modules[name], "get_attn_backend")
             require(spec, "block_size num_heads")
+            if getattr(spec, "non_causal", False) or "PrefixLM" in type(module).__name__:
+                raise InvalidError(
+                    "this model's KV depends on the tokens that follow, so remove KvmeshConnector"
+                )
             # With LoRA switched on, a layer moves into a wrapper.
             beside = parent_of[module].children() if module in parent_of else ()
             siblings = [getattr(it, "base_layer", it) for it in beside]

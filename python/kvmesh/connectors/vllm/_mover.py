@@ -114,13 +114,16 @@ class Mover:
 
     def start_loads(self, step: Step) -> None:
         """Start a step's loads. They overlap its forward pass, which uses other blocks."""
+        # Some pipeline stages never call `wait_for_save`.
+        self.start_saves()
         self._step = step
         for request_id, job in step.loads.items():
             load = partial(self._load, job, self._contents.allows(job), *self._after_queued_work())
             self._loads[request_id] = self._loaders.submit(load)
         if step.is_idle:
             # With nothing to run, vLLM may loop at once, and our threads need the GIL.
-            busy = [*self._loads.values()] or [*filter(None, [self._last_save])]
+            busy: list[Future[Any]] = [*self._loads.values()]
+            busy = busy or [*filter(None, [self._last_save])]
             concurrent.futures.wait(busy, _IDLE_SECONDS, concurrent.futures.FIRST_COMPLETED)
 
     def _load(
@@ -227,6 +230,7 @@ class Mover:
 
     def finish_saves(self, seconds: float = _RESET_SECONDS) -> Report:
         """Give the saves under way some time, and cancel the rest."""
+        self.start_saves()
         saves = [*filter(None, [self._last_save])]
         if concurrent.futures.wait(saves, seconds).not_done:
             self._cancel_saves.cancel()

@@ -37,6 +37,7 @@ class _Search(NamedTuple):
 @dataclass
 class _Progress:
     request: Request
+    may_load: bool
     save_limit: float
     hashes: list[bytes] = field(default_factory=list)
     search: _Search | None = None
@@ -90,6 +91,7 @@ class Planner:
         self.after_worker_call = self._versions.after_worker_call
         self.after_adapter_call = self._versions.check_adapter_again
         self.after_reset = self._versions.after_reset
+        self.after_encoder_reset = self._versions.after_encoder_reset
         self.after_resume = self._versions.after_resume
 
     def _names(self, progress: _Progress, version: Version) -> Names:
@@ -104,10 +106,13 @@ class Planner:
         """Start a new request's lookup, so that the answer may be there when vLLM asks."""
         # A streaming request may later drop tokens whose hashes it keeps.
         limit = request.num_prompt_tokens if request.resumable else math.inf
-        progress = self._requests[request.request_id] = _Progress(request, limit)
+        progress = _Progress(request, _internals.may_load(request), limit)
+        if request.mm_features and not self._engine.hashes_media:
+            progress.may_load, progress.save_limit = False, 0
+        self._requests[request.request_id] = progress
         if (adapter := request.lora_request) is not None and adapter.load_inplace:
             self._versions.check_adapter_again(adapter.lora_int_id)
-        if _internals.may_load(request) and (version := self._versions.known(adapter)):
+        if progress.may_load and (version := self._versions.known(adapter)):
             self._start_search(progress, version, 0)
 
     def _start_search(self, progress: _Progress, version: Version, first: int) -> None:
@@ -139,7 +144,7 @@ class Planner:
         is_first_question, progress.local_tokens = progress.local_tokens is None, computed
         progress.loaded = range(0)
         # A request that is back after a load lost it, and would find the same blocks again.
-        if progress.loaded_in_run == request.num_preemptions or not _internals.may_load(request):
+        if progress.loaded_in_run == request.num_preemptions or not progress.may_load:
             return 0
         is_complete = computed >= self._whole_blocks(request.num_tokens - 1)
         if is_complete or (version := self._versions.current(request.lora_request)) is None:
@@ -236,13 +241,16 @@ class Planner:
         version = progress.version if loaded else self._versions.current(request.lora_request)
         is_own = version is not None and self._versions.use(request.lora_request, version)
         reuses_local = request.num_computed_tokens not in (0, loaded.stop) or loaded.start > 0
-        progress.version = version if is_own or not reuses_local else None
+        is_fit = is_own or not reuses_local
+        if request.mm_features and not self._versions.use_encoder():
+            is_fit = False
+        progress.version = version if is_fit else None
         progress.saved_tokens = min(loaded.stop, request.num_computed_tokens)
         if version is not None and progress.version is None and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "vLLM's prefix cache has blocks from before the weights or an adapter changed, so "
-                "kvmesh saves nothing that builds on them; call reset_prefix_cache after a change"
+                "vLLM's own caches have results of earlier weights, so kvmesh saves nothing that "
+                "builds on them; call reset_prefix_cache and reset_encoder_cache after a change"
             )
 
     def _next_save(

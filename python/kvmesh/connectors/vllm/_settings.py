@@ -40,6 +40,8 @@ _CACHE = """
     user_specified_* *_page_size_padded cache_hit_alignment_tokens *block_size
 """
 _KERNELS = "ir_op_priority enable_*_autotune enable_*_warmup"
+# vLLM lists these in an order that differs in every process. The weights show the same.
+_QUANTIZATION = "modules_in_block_to_quantize modules_to_not_convert"
 _SPECULATION = """
     model revision code_revision subfolder enforce_eager target_* draft_parallel_config
     draft_load_config *tensor_parallel_size max_model_len num_speculative_tokens*
@@ -59,6 +61,7 @@ _VARIABLES = """
     VLLM_ALLOW_INSECURE_SERIALIZATION VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_ALLOW_LONG_MAX_MODEL_LEN
     VLLM_USE_FLASHINFER_SAMPLER VLLM_PROCESS_NAME_PREFIX VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME
     VLLM_KV_CACHE_LAYOUT VLLM_KV_EVENTS_* VLLM_SKIP_P2P_CHECK VLLM_KEEP_ALIVE_ON_ENGINE_DEATH
+    VLLM_USE_RAY_* VLLM_ELASTIC_EP_* VLLM_GPU_NIC_PCIE_MAPPING VLLM_NIC_SELECTION_VARS
 """
 # The longest context changes the KV of LongRoPE models and of Llama 4, and so may that of others.
 _LENGTHS = "max_model_len original_max_model_len"
@@ -92,6 +95,7 @@ def engine_facts(config: Any) -> Facts:
         *_COUNTED_ELSEWHERE.split(),
         *_under("cache_config", _CACHE),
         *_under("kernel_config", _KERNELS),
+        *_under("quant_config", _QUANTIZATION),
         *_under("speculative_config", f"{_SPECULATION} draft_model_config"),
         *_under("environment", _VARIABLES),
         "attention_config.backend",

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import vllm
 
@@ -23,11 +23,10 @@ _CALLS_THAT_KEEP_WEIGHTS = {
     "shutdown_weight_transfer_engine",
     "synchronize_device",
 }
+_CALLS_THAT_MOVE_WEIGHTS = {"sleep", "wake_up", "discard"}
 # After these, weights may be half written or unmapped until the engine next runs its model.
 _CALLS_THAT_SUSPEND_WEIGHTS = {
-    "sleep",
-    "wake_up",
-    "discard",
+    *_CALLS_THAT_MOVE_WEIGHTS,
     "start_weight_update",
     "start_draft_weight_update",
     "update_weights",
@@ -55,7 +54,7 @@ class Version:
 
 def _local_name(adapter: Adapter | None) -> Hashable:
     """What vLLM's own prefix cache knows of the weights behind a block."""
-    return adapter and (adapter.lora_name, adapter.lora_path)
+    return None if adapter is None else (adapter.lora_name, adapter.lora_path)
 
 
 class Versions:
@@ -71,7 +70,8 @@ class Versions:
             self._facts[f"rank{rank}"] = _identity.differences(layouts[0].settings, layout.settings)
         self._first_digest: str | None = None
         self._digest: str | None = None
-        self._is_stale = False
+        self._is_stale = self._may_have_written = False
+        self._encoder_cache: Literal["empty", "current", "outdated"] = "empty"
         self._calls_since_step: set[str] = set()
         self._adapters: dict[int, tuple[Hashable, Version]] = {}
         # For each local name, the version that vLLM's prefix cache has, or None for several.
@@ -79,14 +79,15 @@ class Versions:
         self._base = Version("")
         self._refresh()
 
-    def _refresh(self, certainly_changed: bool = False) -> None:
-        started, self._is_stale = time.monotonic(), False
+    def _refresh(self) -> None:
+        started, may_have_written = time.monotonic(), self._may_have_written
+        self._is_stale = self._may_have_written = False
         ranks: list[Weights] = self._engine.call_workers("weights")
         digest = _weights.digest([rank.checksums for rank in ranks])
         hidden = _settings.weights_out_of_reach(self._config)
         hidden += [name for rank in ranks for name in rank.hidden]
         log.debug("kvmesh hashed the weights in %.3f s", time.monotonic() - started)
-        if digest == self._digest and not (hidden and certainly_changed):
+        if digest == self._digest and not (hidden and may_have_written):
             return
         self._digest, is_first = digest, self._first_digest is None
         self._first_digest = self._first_digest or digest
@@ -115,6 +116,21 @@ class Versions:
             old.is_current = False
         self._base, self._adapters = version, {}
         self._in_prefix_cache = dict.fromkeys(self._in_prefix_cache)
+        self._outdate_encoder_cache()
+
+    def _outdate_encoder_cache(self) -> None:
+        if self._encoder_cache == "current":
+            self._encoder_cache = "outdated"
+
+    def after_encoder_reset(self) -> None:
+        """Note that no embedding of earlier weights is left."""
+        self._encoder_cache = "empty"
+
+    def use_encoder(self) -> bool:
+        """Note that a request has media, and say whether their embeddings will be current."""
+        if self._encoder_cache == "empty":
+            self._encoder_cache = "current"
+        return self._encoder_cache == "current"
 
     def _check_now_or_later(self, call: str) -> None:
         """Hashing at once spares the next request the wait. But a trainer may send a model in
@@ -124,11 +140,12 @@ class Versions:
             calls |= _CALLS_THAT_SUSPEND_WEIGHTS
         calls.add(call)
         if calls.isdisjoint(_CALLS_THAT_SUSPEND_WEIGHTS) and not self._engine.is_asleep:
-            self._refresh("weight" in call)
+            self._refresh()
 
     def after_worker_call(self, method: str) -> None:
         """Note a call that may have changed the weights."""
         if method not in _CALLS_THAT_KEEP_WEIGHTS:
+            self._may_have_written |= method not in _CALLS_THAT_MOVE_WEIGHTS
             self._check_now_or_later(method)
 
     def after_reset(self, emptied: bool) -> None:
@@ -144,7 +161,7 @@ class Versions:
     def before_step(self) -> None:
         """Bring the model's version up to date, as it is about to be used."""
         if self._is_stale:
-            self._refresh(any("weight" in call for call in self._calls_since_step))
+            self._refresh()
         self._calls_since_step.clear()
 
     def known(self, adapter: Adapter | None) -> Version | None:
@@ -194,6 +211,7 @@ class Versions:
             version.is_current = False
             if name in self._in_prefix_cache:
                 self._in_prefix_cache[name] = None
+                self._outdate_encoder_cache()
 
     def use(self, adapter: Adapter | None, version: Version) -> bool:
         """Note that a request will put blocks in vLLM's prefix cache. Say whether all that it can
