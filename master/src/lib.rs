@@ -1,4 +1,4 @@
-//! The Raft-replicated catalog of kvmesh.
+//! The Raft-replicated catalog of kvmesh. This crate is internal to kvmesh.
 //!
 //! A [`Master`] knows where every object is and decides where new ones go. It never sees their
 //! bytes. It runs alone, or as one of three or five that replace a failed leader by themselves.

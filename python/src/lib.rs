@@ -1,4 +1,4 @@
-//! `kvmesh._native`, the compiled half of the Python package.
+//! `kvmesh._native`, the compiled half of the Python package. This crate is internal to kvmesh.
 //!
 //! It turns Python's arguments into batches with no Python code per key or piece, and runs them on
 //! the calling thread without the GIL. Names, defaults and types are in the `kvmesh` directory.
