@@ -43,7 +43,11 @@ impl Index {
     }
 
     fn load(path: &Path, bytes: u64) -> sled::Result<(Self, FreeSpace)> {
-        let tree = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?;
+        Self::recover(sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?, bytes)
+    }
+
+    /// Drops the entries that cannot be read or that claim space which is not free.
+    pub(super) fn recover(tree: sled::Db, bytes: u64) -> sled::Result<(Self, FreeSpace)> {
         let stored = tree.get(ID_KEY)?.and_then(|id| id.as_ref().try_into().ok());
         let id = match stored {
             Some(id) => u128::from_be_bytes(id),
@@ -57,8 +61,9 @@ impl Index {
         let mut space = FreeSpace::new(bytes);
         for pair in tree.iter() {
             let (key, value) = pair?;
+            let extents = replica_of(&key).and_then(|_| extents_in(&value));
             // What lies beyond the end of a disk that has shrunk is dropped here.
-            if key != ID_KEY && !extents_in(&value).is_some_and(|it| space.claim_all(&it)) {
+            if key != ID_KEY && !extents.is_some_and(|it| space.claim_all(&it)) {
                 tree.remove(key)?;
             }
         }
@@ -108,5 +113,6 @@ pub fn key_of(ReplicaId { shard, term, serial }: ReplicaId) -> [u8; 16] {
 
 fn replica_of(key: &[u8]) -> Option<ReplicaId> {
     let bits = u128::from_be_bytes(key.try_into().ok()?);
-    Some(ReplicaId { shard: (bits >> 96) as u16, term: (bits >> 64) as u32, serial: bits as u64 })
+    let shard = (bits >> 96).try_into().ok()?;
+    Some(ReplicaId { shard, term: (bits >> 64) as u32, serial: bits as u64 })
 }

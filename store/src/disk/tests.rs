@@ -11,6 +11,7 @@ use twox_hash::XxHash3_64;
 
 use super::directory::{self, Directory};
 use super::files::Files;
+use super::index::{Index, key_of};
 use super::space::{FreeSpace, footprint};
 use super::{Disk, Job};
 use crate::StoreConfig;
@@ -301,4 +302,21 @@ fn a_disk_of_the_first_format_opens() {
     assert_eq!(disk.id(), DiskId(0x7562635832244d6cb7389574c9267373));
     let written = [(1, 100, 0x3de77962d5193bef), (2, 5000, 0x8b38a4737e5f840a)];
     assert_eq!(fixture.read(&disk, &written), [1, 2]);
+}
+
+#[test]
+fn index_entries_that_no_store_writes_are_dropped() {
+    let tree = sled::Config::new().temporary(true).open().unwrap();
+    let (index, _) = Index::recover(tree.clone(), MIB).unwrap();
+    let block = |at| Extents::from_buf([Extent { offset: at * 4096, length: 4096 }]);
+    // Left in place, these keys would keep their space, and an audit would list the first for ever.
+    for (at, key) in [(0, &[0xff; 16][..]), (1, b"short")] {
+        index.insert(replica(0), &block(at)).unwrap();
+        tree.insert(key, tree.remove(key_of(replica(0))).unwrap().unwrap()).unwrap();
+    }
+    index.insert(replica(1), &block(2)).unwrap();
+
+    let (index, space) = Index::recover(tree, MIB).unwrap();
+    assert_eq!(index.list(None, 10).unwrap(), [replica(1)]);
+    assert_eq!(space.free_bytes(), MIB - 4096);
 }
