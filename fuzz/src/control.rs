@@ -14,7 +14,7 @@ use kvmesh_wire::{ClusterId, Epoch, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Target, framed, replaced};
+use crate::target::{Target, framed, replaced};
 
 pub const TARGET: Target = Target { run, seeds };
 

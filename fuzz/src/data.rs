@@ -10,7 +10,7 @@ use kvmesh_transfer::{Engine, EngineConfig, Region};
 use kvmesh_wire::handshake::{Greeter, Role};
 use kvmesh_wire::{Incarnation, Trust, codec};
 
-use crate::{Target, framed, replaced};
+use crate::target::{Target, framed, replaced};
 
 pub const TARGET: Target = Target { run, seeds };
 

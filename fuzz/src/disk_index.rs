@@ -17,7 +17,7 @@ use std::{fs, process};
 use kvmesh_wire::frame;
 
 use self::index::Index;
-use crate::{Target, framed};
+use crate::target::{Target, framed};
 
 pub const TARGET: Target = Target { run, seeds };
 

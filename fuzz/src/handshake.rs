@@ -10,7 +10,7 @@ use kvmesh_wire::handshake::{Greeter, Role, VERSIONS};
 use kvmesh_wire::{Incarnation, Token, Trust};
 use sha2::Sha256;
 
-use crate::Target;
+use crate::target::Target;
 
 pub const TARGET: Target = Target { run, seeds };
 

@@ -11,15 +11,13 @@ mod data;
 mod disk_index;
 mod handshake;
 mod snapshot;
+mod target;
 
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-struct Target {
-    run: fn(&[u8]),
-    seeds: fn() -> Vec<Vec<u8>>,
-}
+use crate::target::Target;
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| match &*variable("FUZZ_TARGET") {
     "control" => control::TARGET,
@@ -59,20 +57,4 @@ unsafe extern "C" fn test_one_input(input: *const u8, length: usize) -> c_int {
 #[cfg(not(fuzzing))]
 fn main() -> Result<(), &'static str> {
     Err("this build has no libFuzzer; run scripts/fuzz")
-}
-
-/// Puts each body into a frame.
-fn framed<B: AsRef<[u8]>>(bodies: impl IntoIterator<Item = B>) -> Vec<u8> {
-    let frame = |body: B| [&(body.as_ref().len() as u32).to_le_bytes(), body.as_ref()].concat();
-    bodies.into_iter().flat_map(frame).collect()
-}
-
-/// Replaces every `from` in `bytes`.
-fn replaced(mut bytes: &[u8], from: &[u8], to: &[u8]) -> Vec<u8> {
-    let mut out = Vec::new();
-    while let Some(at) = bytes.windows(from.len()).position(|window| window == from) {
-        out.extend([&bytes[..at], to].concat());
-        bytes = &bytes[at + from.len()..];
-    }
-    [&out, bytes].concat()
 }

@@ -6,7 +6,7 @@ use kvmesh_master::state::{Loader, State};
 use kvmesh_wire::codec;
 use twox_hash::XxHash3_64;
 
-use crate::Target;
+use crate::target::Target;
 
 pub const TARGET: Target = Target { run, seeds };
 

@@ -308,7 +308,7 @@ fn a_disk_of_the_first_format_opens() {
 fn index_entries_that_no_store_writes_are_dropped() {
     let tree = sled::Config::new().temporary(true).open().unwrap();
     let (index, _) = Index::recover(tree.clone(), MIB).unwrap();
-    let block = |at| Extents::from_buf([Extent { offset: at * 4096, length: 4096 }]);
+    let block = |at: u64| Extents::from_buf([Extent { offset: at * 4096, length: 4096 }]);
     // Left in place, these keys would keep their space, and an audit would list the first for ever.
     for (at, key) in [(0, &[0xff; 16][..]), (1, b"short")] {
         index.insert(replica(0), &block(at)).unwrap();
