@@ -30,8 +30,8 @@ def _describe(part: str) -> dict[str, set[str]]:
 
 
 def _holds(line: str, current: set[str]) -> bool:
-    # A JSON field that was null may have any type.
-    if line in current or any(it.startswith(f"{line}: ") for it in current):
+    # A line with only a name says nothing of its type: a null JSON field, or a Python attribute.
+    if line in current or any(it.startswith((f"{line}: ", f"def {line}(")) for it in current):
         return True
     if line.startswith(("def ", "async def ")):
         from . import python

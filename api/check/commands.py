@@ -25,9 +25,11 @@ def _options(command: str, text: str) -> Iterator[str]:
             yield name
             if entry.split()[0].endswith("..."):
                 yield f"{name} repeats"
-        yield from (f"{name} reads {it}" for it in re.findall(r"\[env: (\w+)", entry))
-        yield from (f"{name} defaults to {it}" for it in re.findall(r"\[default: (\S+)\]", entry))
-        listed = re.findall(r"\[possible values: (.*?)\]", entry)
+        # Help is wrapped at any space.
+        notes = " ".join(entry.split())
+        yield from (f"{name} reads {it}" for it in re.findall(r"\[env: (\w+)", notes))
+        yield from (f"{name} defaults to {it}" for it in re.findall(r"\[default: (\S+)\]", notes))
+        listed = re.findall(r"\[possible values: (.*?)\]", notes)
         described = re.findall(r"^ +- ([\w-]+)", entry, re.MULTILINE)
         for value in [*", ".join(listed).replace(",", "").split(), *described]:
             yield f"{name} accepts {value}"

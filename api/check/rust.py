@@ -18,6 +18,8 @@ RELEASED_CRATES = ["kvmesh", "kvmesh_transfer"]
 _PATH = re.compile(r"\bkvmesh\w*(?:::\w+)+")
 # Negative impls and `Drop` promise nothing, and callers cannot name the unstable traits.
 _NO_PROMISE = re.compile(r"^impl.*(!core::|::(Drop|Freeze|UnsafeUnpin|StructuralPartialEq) for )")
+# Exhaustiveness has lines of its own, and callers cannot see that private fields form a tuple.
+_DETAIL = re.compile(r"#\[non_exhaustive\] |\(_(, _)*\)$")
 _UNEXPORTED = "{unexported}"
 
 Item = dict[str, Any]
@@ -41,7 +43,7 @@ class Crate:
         self._signatures: dict[int, str] = {}
         for line in _cargo("run", "-p", "kvmesh-rust-items", str(file)).splitlines():
             number, signature = line.split(" ", 1)
-            self._signatures[int(number)] = signature.replace("#[non_exhaustive] ", "")
+            self._signatures[int(number)] = _DETAIL.sub("", signature)
 
     def item(self, number: int) -> Item | None:
         """The item with this id, unless it is private or of another crate."""
