@@ -73,6 +73,10 @@ impl FreeSpace {
     }
 
     fn claim(&mut self, Extent { offset, length }: Extent) -> bool {
+        // An empty extent would cut a hole in two.
+        if length == 0 {
+            return false;
+        }
         let Some((start, room)) = self.hole_at_or_before(offset) else { return false };
         let Some(rest) = (start + room).checked_sub(offset.saturating_add(length)) else {
             return false;

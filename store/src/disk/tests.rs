@@ -315,6 +315,7 @@ fn index_entries_that_no_store_writes_are_dropped() {
         tree.insert(key, tree.remove(key_of(replica(0))).unwrap().unwrap()).unwrap();
     }
     index.insert(replica(1), &block(2)).unwrap();
+    index.insert(replica(2), &Extents::from_buf([Extent { offset: MIB / 2, length: 0 }])).unwrap();
 
     let (index, space) = Index::recover(tree, MIB).unwrap();
     assert_eq!(index.list(None, 10).unwrap(), [replica(1)]);
