@@ -1,6 +1,6 @@
 //! The state machine behind a `MasterClient`. It touches no socket and reads no clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,8 +40,8 @@ struct Leader {
     /// Encoded calls, of which the first `sent_bytes` have been written to the socket.
     outgoing: Vec<u8>,
     sent_bytes: usize,
-    /// The calls queued since the socket last took any bytes.
-    backlog: usize,
+    /// For each call in `outgoing`, how many of its bytes the socket has yet to take.
+    backlog: VecDeque<usize>,
 }
 
 #[derive(Default)]
@@ -104,8 +104,8 @@ impl Calls {
 
     /// Starts on a new connection, in protocol `version`, and queues every open call again.
     pub fn connect(&mut self, version: u16, now: Instant) {
-        let (detector, outgoing) = (FailureDetector::new(now), Vec::new());
-        self.leader = Some(Leader { version, detector, outgoing, sent_bytes: 0, backlog: 0 });
+        let (detector, (outgoing, backlog)) = (FailureDetector::new(now), Default::default());
+        self.leader = Some(Leader { version, detector, outgoing, sent_bytes: 0, backlog });
         self.view = None;
         self.tick_by(now, now);
         for id in self.open.keys().copied().collect::<Vec<_>>() {
@@ -128,14 +128,14 @@ impl Calls {
             }
             None => Arc::new(Request::View),
         };
-        leader.backlog += 1;
-        if leader.backlog > 2 * MAX_OPEN_CALLS {
-            // Calls that timed out stay queued, so a leader that reads nothing would fill memory.
-            self.disconnect();
-        } else if let Err(error) =
-            frame::append_for(leader.version, &Call { id, request }, &mut leader.outgoing)
-        {
-            self.finish(id, Err(Refusal::Invalid(error.to_string()).into()));
+        if leader.backlog.len() >= 2 * MAX_OPEN_CALLS {
+            // Calls that timed out stay queued, so a leader that reads too slowly would fill memory.
+            return self.disconnect();
+        }
+        let start = leader.outgoing.len();
+        match frame::append_for(leader.version, &Call { id, request }, &mut leader.outgoing) {
+            Ok(()) => leader.backlog.push_back(leader.outgoing.len() - start),
+            Err(error) => self.finish(id, Err(Refusal::Invalid(error.to_string()).into())),
         }
     }
 
@@ -145,9 +145,13 @@ impl Calls {
     }
 
     /// Notes that the socket took the first `bytes` of [`Self::unsent`].
-    pub fn note_sent(&mut self, bytes: usize) {
+    pub fn note_sent(&mut self, mut bytes: usize) {
         let Some(leader) = &mut self.leader else { return };
-        (leader.sent_bytes, leader.backlog) = (leader.sent_bytes + bytes, 0);
+        leader.sent_bytes += bytes;
+        while let Some(whole) = leader.backlog.pop_front_if(|left| *left <= bytes) {
+            bytes -= whole;
+        }
+        leader.backlog.iter_mut().take(1).for_each(|left| *left -= bytes);
         if 2 * leader.sent_bytes >= leader.outgoing.len() {
             leader.outgoing.drain(..std::mem::take(&mut leader.sent_bytes));
             leader.outgoing.shrink_to(KEPT_BYTES);
@@ -317,6 +321,18 @@ mod tests {
             reply(&mut calls, id, Response::Refused(ended.clone()), start + delay);
             assert_eq!(answers(&mut calls), [Err(error)]);
         }
+    }
+
+    #[test]
+    fn a_leader_that_reads_only_a_trickle_is_dropped_before_the_queue_fills_memory() {
+        let now = Instant::now();
+        let mut calls = connected(now);
+        for _ in 0..4 * MAX_OPEN_CALLS {
+            open(&mut calls, now);
+            calls.fail_all(&RpcError::TimedOut);
+            calls.note_sent(1);
+        }
+        assert!(calls.detector().is_none());
     }
 
     #[test]

@@ -61,6 +61,8 @@ struct State {
     /// A caller is reading the socket. No other thread may, or that caller could sleep on although
     /// its answer has been taken.
     caller_is_reading: bool,
+    /// When that caller should have stopped. If it has not, it is not getting to run.
+    caller_is_late_at: Option<Instant>,
     /// Some unanswered call has no thread that will read the socket for it.
     needs_reader: bool,
     /// The last answer that a caller read took longer than [`BUSY_POLL_FOR`].
@@ -139,7 +141,10 @@ impl Connection {
         let reading = self.update(|state| {
             let may_read = self.options.direct_calls && !state.caller_is_reading;
             let socket = state.socket.as_ref().filter(|_| may_read && state.calls.is_open(id));
-            state.caller_is_reading |= socket.is_some();
+            if socket.is_some() {
+                state.caller_is_reading = true;
+                state.caller_is_late_at = Some(Instant::now() + 2 * DIRECT_READ_TIMEOUT);
+            }
             state.needs_reader |= socket.is_none() && state.calls.is_open(id);
             socket.map(|socket| (socket.stream.clone(), state.is_slow))
         });
@@ -179,7 +184,10 @@ impl Connection {
         let has_ended = events.iter().any(|event| { event.flags }.contains(EventFlags::RDHUP));
         self.update(State::write);
         // At the end of the stream a reading caller wakes anyway.
-        let read = |state: &mut State| (has_ended || !state.caller_is_reading) && state.read();
+        let read = |state: &mut State| {
+            let is_late = || state.caller_is_late_at <= Some(Instant::now());
+            (has_ended || !state.caller_is_reading || is_late()) && state.read()
+        };
         if (0..READS_PER_TURN).all(|_| self.update(read)) {
             self.wake_driver.notify_one();
         }

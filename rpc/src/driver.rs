@@ -79,7 +79,8 @@ impl Driver {
                     Ok(mut ready) => ready.clear_ready(),
                     Err(_) => return,
                 },
-                () = connection.wake_driver.notified() => {}
+                // This may be ready at once, and the thread's other tasks need their turn.
+                () = connection.wake_driver.notified() => tokio::task::yield_now().await,
                 () = tick => {}
                 Some((address, result)) = self.probes.next() => self.consider(address, result),
             }

@@ -22,6 +22,8 @@ const LONGEST_STALL: Duration = Duration::from_secs(2);
 const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
 const MAX_THREADS: usize = 8;
+/// `cudaStreamPerThread`. On a worker it would name that worker's stream, and not the caller's.
+const PER_THREAD_STREAM: u64 = 2;
 
 /// What became of one segment's share.
 pub(crate) type Moved = Result<Transport, transfer::Error>;
@@ -107,7 +109,9 @@ impl<'r> CopyPlan<'r> {
         };
         let bytes: u64 = self.shares.iter().map(|share| share.bytes).sum();
         let worth_threads = bytes >= PARALLEL_FROM_BYTES || busy.len() >= PARALLEL_FROM_SEGMENTS;
-        let threads = if worth_threads { busy.len().min(MAX_THREADS) } else { 1 };
+        let may_use_threads = call.handle.stream != PER_THREAD_STREAM;
+        let threads =
+            if worth_threads && may_use_threads { busy.len().min(MAX_THREADS) } else { 1 };
         call.session.engine.run_parallel(threads, &work);
         outcomes.into_iter().map(OnceLock::into_inner).collect()
     }

@@ -30,9 +30,10 @@ const MAX_PENDING: u64 = 1024;
 
 /// How old a handshake must be before it is dropped to make room. Meanwhile new sockets wait in the
 /// listen backlog, so a burst of honest peers do not evict each other. An honest peer sends its
-/// hello at once, so a socket that has sent nothing gets less time.
-const GRACE_IF_SILENT: Duration = Duration::from_millis(25);
-const GRACE: Duration = Duration::from_millis(250);
+/// hello at once, so a socket that has sent nothing gets less time, though enough for one
+/// retransmission. Longer times would keep honest peers waiting behind a flood.
+const GRACE_IF_SILENT: Duration = Duration::from_millis(300);
+const GRACE: Duration = Duration::from_secs(1);
 
 /// A socket whose peer is an engine that has proved the token.
 pub(super) struct Authenticated {

@@ -122,8 +122,7 @@ impl ThreadPool {
         let grow = |workers| (workers < demand.min(self.max_workers)).then_some(workers + 1);
         if self.workers.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow).is_ok() {
             let (queue, demand) = (self.queue.clone(), self.demand.clone());
-            // If the thread cannot be spawned, callers run its parts.
-            let _ = self.threads.spawn(self.name, move || {
+            let spawned = self.threads.spawn(self.name, move || {
                 while let Ok(task) = queue.recv() {
                     let was_last = task.run_parts();
                     demand.fetch_sub(1, Ordering::Relaxed);
@@ -132,6 +131,10 @@ impl ThreadPool {
                     }
                 }
             });
+            // Callers run its parts, and a later task tries again.
+            if spawned.is_err() {
+                self.workers.fetch_sub(1, Ordering::Relaxed);
+            }
         }
     }
 }

@@ -20,6 +20,7 @@ use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
+use super::memcpy::{self, Run};
 use super::peer_watch::PeerWatch;
 use crate::types::{Deadline, POLL_INTERVAL};
 use crate::{Error, Result};
@@ -220,8 +221,10 @@ impl FramedSocket {
         while !self.unread.is_empty() {
             let Some((address, length)) = ranges.next() else { return Ok(()) };
             let bytes = self.consume(self.unread.len().min(length as usize));
-            // SAFETY: guaranteed by the caller.
-            unsafe { std::ptr::copy(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+            let run = Run { from: bytes.as_ptr() as u64, to: address, length: bytes.len() as u64 };
+            // SAFETY: guaranteed by the caller. Other threads may use these bytes meanwhile, which
+            // `ptr::copy` would not allow.
+            unsafe { memcpy::cached(std::iter::once(run)) };
             rest = Some((address + bytes.len() as u64, length - bytes.len() as u64));
         }
         let (socket, ranges) = (self.socket.as_raw_fd(), rest.into_iter().chain(ranges));

@@ -17,8 +17,12 @@ use crate::{Cancel, Error, ErrorKind, Result, Transport};
 /// Beyond this many threads, copies are bound by memory bandwidth and not by cores.
 const MAX_COPY_THREADS: usize = 16;
 
-/// The size of each pool whose workers mostly wait for the network.
-const MAX_WAITING_WORKERS: usize = 64;
+/// The most workers that carry extra TCP streams.
+const MAX_STREAM_WORKERS: usize = 64;
+
+/// The most workers for calls that span stores. Each call to a slow store can occupy some, and
+/// other calls should still find their own.
+const MAX_FAN_OUT_WORKERS: usize = 512;
 
 /// A connection to one peer, as a [`Channel`](super::Channel) sees it.
 #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "some methods are for RDMA alone"))]
@@ -137,8 +141,8 @@ impl Workers {
         let threads = Threads::new();
         Self {
             copy: ThreadPool::new("copy", cores().min(MAX_COPY_THREADS) - 1, threads.clone()),
-            streams: ThreadPool::new("send", MAX_WAITING_WORKERS, threads.clone()),
-            fan_out: ThreadPool::new("fan-out", MAX_WAITING_WORKERS, threads.clone()),
+            streams: ThreadPool::new("send", MAX_STREAM_WORKERS, threads.clone()),
+            fan_out: ThreadPool::new("fan-out", MAX_FAN_OUT_WORKERS, threads.clone()),
             threads,
             closed: Cancel::default(),
         }

@@ -185,7 +185,7 @@ fn a_piece_may_exceed_4_gib() {
 
 #[test]
 fn strangers_are_refused_and_harm_nothing() {
-    const DESCRIPTORS: usize = 256;
+    const DESCRIPTORS: usize = 1024;
     const STRANGERS: usize = 600;
     rig::raise_file_limit();
     let mut rig = Rig::allowing(SHM, "shm,tcp");
