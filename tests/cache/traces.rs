@@ -120,6 +120,18 @@ fn simulate_reports_each_capacity_in_order_and_draws_the_curves() {
 }
 
 #[test]
+fn a_trace_may_be_compressed_or_come_on_standard_input() {
+    let (trace, directory) = (Trace::generate(50), TempDir::new().unwrap());
+    let (open, packed) = (|| fs::File::open(&trace.file).unwrap(), directory.path().join("t.gz"));
+    let mut encoder = flate2::read::GzEncoder::new(open(), flate2::Compression::fast());
+    std::io::copy(&mut encoder, &mut fs::File::create(&packed).unwrap()).unwrap();
+    let flag = "--capacity-blocks=40";
+    let plain = trace.simulate(&[flag]);
+    assert_eq!(json_of(kvmesh().args(["simulate", flag]).arg(packed))["results"], plain);
+    assert_eq!(json_of(kvmesh().args(["simulate", flag, "-"]).stdin(open()))["results"], plain);
+}
+
+#[test]
 fn mistakes_are_named_before_any_cluster_is_reached() {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, "{\"hash_ids\": [1]}\n{\"hash_ids\": [1,}\n").unwrap();

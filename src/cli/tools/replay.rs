@@ -22,7 +22,7 @@ const BATCH_BYTES: usize = 256 << 20;
     arg.default_value("").hide_default_value(true).help(help)
 }))]
 pub struct Args {
-    /// A file with one request to a line, such as {"hash_ids": [0, 1, 2]}
+    /// A file with one request to a line, such as {"hash_ids": [0, 1, 2]}; may be .gz, or - for stdin
     trace: PathBuf,
     /// The bytes stored for each block
     #[arg(long, value_name = "SIZE", default_value = "4KiB")]

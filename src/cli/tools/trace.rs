@@ -1,9 +1,11 @@
 //! Traces of requests, in the JSON Lines format that Mooncake's authors published.
 
-use std::fs;
+use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use flate2::read::MultiGzDecoder;
 use serde::Deserialize;
 
 const FORM: &str = r#"each line is one request, such as {"hash_ids": [0, 1, 2]}"#;
@@ -24,8 +26,7 @@ pub struct Trace {
 impl Trace {
     /// Reads all of a file, so that a mistake in it is found before anything is done.
     pub fn read(path: &Path) -> Result<Self> {
-        let trace =
-            fs::read_to_string(path).map_err(Into::into).and_then(|text| Self::parse(&text));
+        let trace = read_text(path).map_err(Into::into).and_then(|text| Self::parse(&text));
         trace.with_context(|| format!("cannot read the trace {path:?}"))
     }
 
@@ -49,6 +50,16 @@ impl Trace {
     /// `hits` as a share of all block references.
     pub fn hit_rate(&self, hits: u64) -> f64 {
         hits as f64 / self.blocks as f64
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    if path == Path::new("-") {
+        io::read_to_string(io::stdin())
+    } else if path.extension().is_some_and(|extension| extension == "gz") {
+        io::read_to_string(MultiGzDecoder::new(File::open(path)?))
+    } else {
+        io::read_to_string(File::open(path)?)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::cli::support::output::{Format, count, counted, progress, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A file with one request to a line, such as {"hash_ids": [0, 1, 2]}
+    /// A file with one request to a line, such as {"hash_ids": [0, 1, 2]}; may be .gz, or - for stdin
     trace: PathBuf,
     /// The sizes of pool to try, in blocks, separated by commas
     #[arg(long, value_name = "N", required = true, value_delimiter = ',')]
