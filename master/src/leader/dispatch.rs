@@ -206,6 +206,10 @@ fn route(
     request: &Request,
 ) -> Result<Option<(Response, Consistency)>, Refusal> {
     use Consistency::{Leadership, Local, Replicated};
+    // These answers depend on holds, and must not wait for a tick to see that one has lapsed.
+    if matches!(request, Request::Edit(_) | Request::Reserve(_) | Request::Stat { .. }) {
+        parts.holds.expire_step(cx);
+    }
     let (handled, needs): (Handled, _) = match request {
         Request::OpenEpoch => (parts.writers.open(cx).map(Response::Epoch), Replicated),
         Request::KeepEpoch(keep) => (parts.writers.keep(cx, keep).map(|_| Response::Done), Local),

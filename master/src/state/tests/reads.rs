@@ -73,6 +73,19 @@ fn a_hold_stops_eviction_until_it_is_released_or_lapses() {
 }
 
 #[test]
+fn a_hold_lapses_on_time_between_ticks() {
+    let mut cluster = Cluster::of(&[8 * BLOCK]);
+    let (key, duration) = (keys("k", 0..1), SECOND / 100);
+    cluster.put(&key, BLOCK);
+    cluster.locate(&key, LOOKUP, Some(hold_for(0, duration)));
+    assert!(cluster.stat("k0").unwrap().held);
+    cluster.now.monotonic += duration - SECOND / 1_000_000;
+    assert_eq!(cluster.edit(&key, Edit::RemoveUnheld), [Edited::Held]);
+    cluster.now.monotonic += SECOND / 1_000_000;
+    assert_eq!(cluster.edit(&key, Edit::RemoveUnheld), [Edited::Done]);
+}
+
+#[test]
 fn holds_cover_half_the_pool_and_the_oldest_gives_way() {
     let mut cluster = Cluster::of(&[8 * BLOCK]);
     let blocks = keys("k", 0..8);
