@@ -17,8 +17,8 @@ use crate::settings::Settings;
 use crate::view::Value;
 
 type Keys = Vec<PyBackedStr>;
-/// Replicas, replace, pin, time to live, and where the first copy goes.
-type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>);
+/// Replicas, replace, pin, time to live, where the first copy goes, and whether to wait for stores.
+type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>, bool);
 
 #[pyclass(frozen, module = "kvmesh._native")]
 pub struct Client {
@@ -52,12 +52,14 @@ fn check_one_each(keys: &Keys, count: usize, what: &str) -> PyResult<()> {
     (keys.len() == count).then_some(()).ok_or_else(mismatch)
 }
 
-fn put_options((replicas, replace, pin, time_to_live, near): PutArguments) -> PyResult<PutOptions> {
+fn put_options(
+    (replicas, replace, pin, time_to_live, near, wait): PutArguments,
+) -> PyResult<PutOptions> {
     let replicas = u8::try_from(replicas)
         .map_err(|_| invalid(format_args!("replicas: {replicas} is not a number of copies")))?;
     let mut options = PutOptions::default().replicas(replicas);
     (options.replace, options.pin) = (replace, parse_pin(&pin)?);
-    (options.time_to_live, options.near) = (time_to_live, near);
+    (options.time_to_live, options.near, options.wait_for_stores) = (time_to_live, near, wait);
     Ok(options)
 }
 

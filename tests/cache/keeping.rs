@@ -1,6 +1,6 @@
 //! Prefixes, groups, quotas, pins and expiry, through the Rust API.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvmesh::{Absence, Client, ErrorKind, Pin, Put, PutOptions};
 
@@ -84,8 +84,9 @@ fn soft_pins_give_way_last_and_hard_pins_never() {
 
     fill(&client, "more", 48, &pinned(Pin::Hard));
     assert!(!present(&client, &soft).contains(&true));
-    let hasty = client.with_timeout(Duration::from_secs(2));
-    let error = hasty.put("refused", vec![0; BLOCK]).unwrap_err();
+    let (patience, started) = (Duration::from_secs(60), Instant::now());
+    let error = client.with_timeout(patience).put("refused", vec![0; BLOCK]).unwrap_err();
+    assert!(started.elapsed() < patience / 2, "it waited for pins");
     assert!(error.to_string().contains("1.0 MiB pinned"), "{error}");
     assert_stored(&client, &hard, BLOCK);
 

@@ -75,8 +75,11 @@ fn a_reader_paused_while_its_object_is_overwritten_gets_a_miss() {
 fn write_forever(client: &Client, key: &str, size: usize) {
     let bytes = value(key, 0, size);
     loop {
-        client.replace(key, &bytes).unwrap();
-        println!("stored");
+        match client.replace(key, &bytes) {
+            Ok(_) => println!("stored"),
+            // One test fills the pool with pins for a while.
+            Err(error) => assert_eq!(error.kind(), kvmesh::ErrorKind::NoSpace, "{error}"),
+        }
     }
 }
 

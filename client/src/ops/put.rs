@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::{
-    Commit, Grant, Key, Landing, NewObject, Parent, Pin, Placements, PutTerms, Request, Reserve,
-    Reserved, Route, Shortage, StoreId, limits,
+    Commit, Grant, Key, Landing, NewObject, Occupied, Parent, Pin, Placements, PutTerms, Request,
+    Reserve, Reserved, Route, Shortage, StoreId, StoreState, limits,
 };
 use kvmesh_transfer::{self as transfer, Transport};
 use tracing::debug_span;
@@ -82,11 +82,20 @@ pub struct PutOptions {
     pub time_to_live: Option<Duration>,
     /// The host or store address for the first copy, in place of the client's own host.
     pub near: Option<String>,
+    /// Whether a cluster with too few stores is given 3 s for more to join: true by default.
+    pub wait_for_stores: bool,
 }
 
 impl Default for PutOptions {
     fn default() -> Self {
-        Self { replicas: 1, replace: false, pin: Pin::None, time_to_live: None, near: None }
+        Self {
+            replicas: 1,
+            replace: false,
+            pin: Pin::None,
+            time_to_live: None,
+            near: None,
+            wait_for_stores: true,
+        }
     }
 }
 
@@ -151,8 +160,8 @@ struct PutCall<'a> {
     /// How many of those were known when this round began.
     avoided: usize,
     short_of_stores_since: Option<Instant>,
-    /// Whether the cluster has enough stores at all, if that was asked in this round.
-    enough_stores: Option<bool>,
+    /// The states of the cluster's stores, if the leader told them in this round.
+    store_states: Option<Vec<StoreState>>,
 }
 
 impl<'a> PutCall<'a> {
@@ -170,7 +179,7 @@ impl<'a> PutCall<'a> {
             avoid,
             avoided: 0,
             short_of_stores_since: None,
-            enough_stores: None,
+            store_states: None,
         }
     }
 
@@ -200,7 +209,7 @@ impl<'a> PutCall<'a> {
     /// Tries each object once. While a chunk is copied, the next is reserved and the last committed.
     /// A round ends with nothing reserved, so writers that wait for space cannot deadlock.
     fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
-        (self.avoided, self.enough_stores) = (self.avoid.len(), None);
+        (self.avoided, self.store_states) = (self.avoid.len(), None);
         let mut committing = None;
         let copied = self.copy_chunks(&mut queue, &mut committing);
         // A commit that was sent is awaited even if a later chunk failed, as its keys may be stored.
@@ -384,28 +393,34 @@ impl<'a> PutCall<'a> {
         Ok(())
     }
 
+    /// A suspect store may recover before the deadline, so it counts as one that could help.
     fn refused(&mut self, at: usize, shortage: &Shortage) {
+        use StoreState::{Suspect, Up};
         let is_fatal = match shortage {
+            // Hard pins alone are in the way, and those do not pass by themselves.
+            Shortage::Occupied(Occupied {
+                pinned_bytes: 1..,
+                held_bytes: 0,
+                reserved_bytes: 0,
+                quarantined_bytes: 0,
+            }) => self.count_stores(&[Suspect]) == Some(0),
             Shortage::Occupied(_) => false,
-            Shortage::Stores { .. } => {
-                self.short_of_stores_since.get_or_insert_with(Instant::now).elapsed() >= JOIN_GRACE
-                    && !self.has_enough_stores()
+            Shortage::Stores { wanted, .. } => {
+                let waited = self.short_of_stores_since.get_or_insert_with(Instant::now).elapsed();
+                (waited >= JOIN_GRACE || !self.options.wait_for_stores)
+                    && self.count_stores(&[Up, Suspect]).is_some_and(|it| it < usize::from(*wanted))
             }
             _ => true,
         };
         self.note_error(at, shortage.clone().into(), is_fatal);
     }
 
-    /// Suspect stores count, because they may recover before the deadline.
-    fn has_enough_stores(&mut self) -> bool {
-        use kvmesh_protocol::StoreState::{Suspect, Up};
-        *self.enough_stores.get_or_insert_with(|| {
+    /// How many stores are in one of `states`. `None` if the leader does not say.
+    fn count_stores(&mut self, states: &[StoreState]) -> Option<usize> {
+        if self.store_states.is_none() {
             let status = self.call.ask(Request::Status).and_then(|status| payload!(status, Status));
-            status.ok().is_none_or(|status| {
-                let stores =
-                    status.stores.iter().filter(|store| matches!(store.state, Up | Suspect));
-                stores.count() >= usize::from(self.options.replicas)
-            })
-        })
+            self.store_states = Some(status.ok()?.stores.iter().map(|it| it.state).collect());
+        }
+        Some(self.store_states.iter().flatten().filter(|state| states.contains(state)).count())
     }
 }

@@ -100,7 +100,15 @@ pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> H
         }
         let replicas = match find_space(cx, parts, &mut put, object.size, objects.len() - at) {
             Ok(replicas) => replicas,
-            Err(shortage) => {
+            Err(mut shortage) => {
+                // A writer gives up if pins alone are in its way. So space that is still being
+                // freed for it counts as reserved.
+                if let Shortage::Occupied(occupied) = &mut shortage
+                    && (put.budget.is_spent()
+                        || cx.catalog.namespaces().next_to_collect().is_some())
+                {
+                    occupied.reserved_bytes = occupied.reserved_bytes.max(footprint(object.size));
+                }
                 cx.stats.counters.puts_refused += 1;
                 return Item::Refused(shortage);
             }

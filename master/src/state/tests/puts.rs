@@ -161,6 +161,16 @@ fn one_writer_cannot_reserve_the_whole_pool() {
 }
 
 #[test]
+fn pins_are_not_blamed_alone_while_eviction_is_unfinished() {
+    let mut cluster = Cluster::of(&[41_000 * BLOCK]);
+    cluster.put_on(&PutTerms { pin: Pin::Hard, ..terms() }, &keys("hard", 0..1), BLOCK);
+    for first in (0..40_000).step_by(4000) {
+        cluster.try_put(&terms(), objects(&keys("small", first..first + 4000), BLOCK));
+    }
+    assert!(occupied(cluster.try_one(&terms(), "large", 40_000 * BLOCK)).reserved_bytes > 0);
+}
+
+#[test]
 fn soft_pins_leave_last_and_hard_pins_never() {
     let mut cluster = Cluster::of(&[4 * BLOCK, 4 * BLOCK]);
     let near = |pin| PutTerms { pin, near: "host-0".into(), ..terms() };
