@@ -32,14 +32,15 @@ impl View {
             return Err(invalid(format_args!("{cause}; pass one contiguous run of plain bytes")));
         }
         let view = Self(raw);
-        if view.format() == b"O" {
+        // The names of a structure's fields stand between colons, and the types outside them.
+        if view.format().split(|&byte| byte == b':').step_by(2).any(|types| types.contains(&b'O')) {
             return Err(invalid("an array of Python objects holds pointers; pass one of numbers"));
         }
         Ok(Some(view))
     }
 
-    /// The view of a contiguous array, which must hold 64-bit integers. `None` for anything that
-    /// is better read item by item.
+    /// The view of a contiguous array, which must hold integers. `None` for anything that is
+    /// better read item by item.
     pub fn of_integers(what: &str, object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         let Ok(Some(view)) = Self::of(object) else { return Ok(None) };
         match view.format() {
@@ -48,6 +49,8 @@ impl View {
             {
                 Ok(Some(view))
             }
+            // An address in a narrower integer has been cut short.
+            [.., kind] if b"bBhHiI".contains(kind) && !what.ends_with("addresses") => Ok(None),
             _ => Err(invalid(format_args!("an array of {what} must have dtype int64 or uint64"))),
         }
     }

@@ -116,6 +116,9 @@ def test_a_batch_has_one_result_for_each_key(client):
         (lambda c: kvmesh.Pieces([-1], 8), "-1 is not an integer from 0 up"),
         (lambda c: kvmesh.Pieces([1, 2], [8]), "same shape"),
         (lambda c: kvmesh.Pieces(np.ones(2, np.int32), 8), "int64"),
+        (lambda c: c.get_into("a", (ctypes.py_object * 2)(1, 2)), "Python objects"),
+        (lambda c: c.get_into("a", np.zeros(2, [("n", "i8"), ("o", "O")])), "Python objects"),
+        (lambda c: c.put("a", np.zeros(2, [("in", [("o", "O", 2)])])), "Python objects"),
         (lambda c: kvmesh.Pieces(np.array([-8]), 8), "from 0 up"),
         (lambda c: c.unregister(bytearray(1)), "no buffer is registered"),
     ],
@@ -225,3 +228,7 @@ def test_the_installed_command_shares_objects_with_the_module(cluster):
 def test_the_command_starts_copies_of_itself_from_the_wheel():
     demo = subprocess.run([sys.executable, "-m", "kvmesh", "demo"], capture_output=True, text=True)
     assert demo.returncode == 0, demo.stderr
+
+
+def test_a_field_named_like_the_object_type_is_plain_bytes(client):
+    assert client.put("a", np.zeros(2, [("O", "i4"), ("Offset", "i4")]))
