@@ -149,7 +149,9 @@ class Peer:
         self._core.notify(notice, self._timeout)
 
     def ping(self) -> int:
-        """Connect if need be, and return the id of the engine that answers."""
+        """Make a round trip, and return the id of the engine that answers."""
+        # An open connection knows the id without asking, even of a peer that has stopped.
+        self._core.regions(self._timeout)
         return self._core.id(self._timeout)
 
     def regions(self) -> list[RemoteRegion]:

@@ -1,8 +1,11 @@
+import socket
+import subprocess
+
 import numpy as np
 import pytest
 from mooncake.engine import TransferEngine, TransferNotify, TransferOpcode
 
-from support import eventually, free_address, value
+from support import eventually, free_address, pause, python_command, value
 
 
 def start():
@@ -85,3 +88,37 @@ def test_managed_buffers_are_reachable_until_freed():
     assert far.read_bytes_from_buffer(there, 6) == b"hello\0"
     assert far.free_managed_buffer(there, 100) == 0
     assert near.transfer_sync_write(peer, here, there, 6) == -1
+
+
+def test_a_probe_of_a_stopped_peer_fails():
+    script = """
+        from mooncake.engine import TransferEngine
+        engine = TransferEngine()
+        engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        print(engine.get_rpc_port(), flush=True)
+        input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python_command(script), **pipes) as child:
+        try:
+            engine, peer = start(), f"127.0.0.1:{int(child.stdout.readline())}"
+            eventually(lambda: engine.send_probe(peer) == 0)
+            pause(child)
+            assert engine.send_probe(peer) == -1
+        finally:
+            child.kill()
+
+
+@pytest.mark.parametrize("name", ["::1", "::1:4000", "[::1]:4000"])
+def test_the_last_colon_starts_the_port(name):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    near, far = start(), TransferEngine()
+    assert far.initialize(name, "P2PHANDSHAKE", "tcp", "") == 0
+    here, there = near.allocate_managed_buffer(8), far.allocate_managed_buffer(8)
+    peer = f"::1:{far.get_rpc_port()}"
+    assert [near.send_probe(peer), near.get_first_buffer_address(peer)] == [0, there]
+    assert near.transfer_sync_write(peer, here, there, 8) == 0
+    assert near.get_batch_transfer_status([near.transfer_submit_write(peer, here, there, 8)]) == 0

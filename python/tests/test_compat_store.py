@@ -1,4 +1,6 @@
 import ctypes
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from mooncake.store import (
     SoftPinAction,
 )
 
-from support import eventually, free_address, value
+import mooncake
+from support import eventually, free_address, run_python, value
 
 
 @pytest.fixture
@@ -152,3 +155,95 @@ def test_without_a_master_existence_is_a_miss_and_the_rest_are_codes(processes, 
     processes.master.wait()
     assert [store.health_check(), store.put("b", b"x"), store.is_exist("a")] == [2, -900, 0]
     assert [store.close(), store.close(), store.get("a")] == [0, 0, b""]
+
+
+def test_keys_may_be_bytes(store):
+    assert store.put_batch([b"text", b"\xff\0", bytearray(b"\xfe")], [b"1", b"2", b"3"]) == 0
+    assert store.get_batch(["text", b"text", b"\xff\0", b"\xfe"]) == [b"1", b"1", b"2", b"3"]
+    assert [store.get_size(b"\xfe"), store.get_buffer(b"\xfe").size()] == [1, 1]
+    assert store.batch_probe_key([b"\xfe", b"\xfd"]) == [1, 0]
+    assert len(store.get_replica_desc(b"text")) == 1
+    assert store.batch_get_session_start([b"\xfe"]) == [0]
+    assert [store.is_exist(b"\xff\0"), store.remove(b"\xff\0", True)] == [1, 0]
+    assert store.remove_by_regex(b"^te") == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int16])
+def test_sizes_may_be_narrow_integers(store, dtype):
+    address = (_buffer := np.ones(8, np.uint8)).ctypes.data
+    assert store.batch_put_from(["a"], [address], np.array([8], dtype)) == [0]
+    sizes = np.array([[3, 5]], dtype)
+    assert store.batch_get_into_multi_buffers(["a"], [[address, address + 3]], sizes) == [8]
+    assert store.batch_put_from(["b"], [address], np.array([-8], np.int32)) == [-600]
+
+
+@pytest.mark.parametrize("size", ["4194304.0", 4194304.0])
+def test_a_size_may_be_a_float(cluster, client, size):
+    lender = MooncakeDistributedStore()
+    settings = {"local_hostname": "127.0.0.1", "master_server_addr": cluster.address}
+    assert lender.setup(settings | {"global_segment_size": size}) == 0
+    assert 4 << 20 in [store["capacity_bytes"] for store in client.status()["stores"]]
+    lender.close()
+    eventually(lambda: len(client.status()["stores"]) == 1)
+
+
+# Here and in the next two tests, the results are those of Mooncake 0.3.13.post1.
+def test_a_config_is_checked_as_in_mooncake(store):
+    enabled = {"soft_pin_action": SoftPinAction.ENABLE}
+    assert store.put("a", b"x", config(nof_replica_num=0, dfs_replica_num=0)) == 0
+    assert store.put("b", b"x", config(nof_replica_num=1)) == -600
+    assert store.put("b", b"x", config(soft_pin_ttl_ms=5)) == -600
+    assert store.put("b", b"x", config(soft_pin_ttl_ms=0, **enabled)) == 0
+    for field in ("soft_pin_ttl_ms", "replica_num"):
+        with pytest.raises(TypeError, match=field):
+            config(**{field: -1})
+
+
+def test_empty_keys_and_values_have_mooncakes_codes(store):
+    address = (_buffer := np.ones(8, np.uint8)).ctypes.data
+    assert [store.get_size(""), store.remove(""), store.get_into("", address, 8)] == [-704] * 3
+    assert [store.put_from("a", address, 0), store.put_parts("a"), store.is_exist("a")] == [0] * 3
+
+
+@pytest.mark.parametrize(
+    ("targets", "offsets", "sizes", "results"),
+    [
+        ([[[0, 4], [8]]], [[[0], [0]]], [[[2, 2], [1]]], [[[-600, -600], [1]]]),
+        ([[[0], [8]]], [[[0, 1], [0]]], [[[2, 2], [1]]], [[[-600], [1]]]),
+        ([[[0, 4], [8]]], [[[0, 1], [0]]], [[[2], [1]]], [[[-600, -600], [1]]]),
+        ([[[], [8]]], [[[], [0]]], [[[], [1]]], [[[], [1]]]),
+        ([[[0, 4]]], [[[0, 1], [0]]], [[[2, 2], [1]]], [[[-600, -600], [-600]]]),
+        ([], [[[0, 1], [0]]], [[[2, 2], [1]]], [[[-600], [-600]]]),
+        ([[[0, 4], [8]]], [[[0, 9], [0]]], [[[2, 2], [1]]], [[[2, -600], [1]]]),
+        ([[[0, 15], [8]]], [[[0, 1], [0]]], [[[2, 2], [1]]], [[[2, -600], [1]]]),
+    ],
+)
+def test_a_malformed_range_fails_alone(store, targets, offsets, sizes, results):
+    store.put_batch(["a", "b"], [b"0123456789"] * 2)
+    address = (buffer := np.zeros(32, np.uint8)).ctypes.data
+    assert store.register_buffer(address, 16) == 0
+    assert store.get_into_ranges([address], [["a", "b"]], targets, offsets, sizes) == results
+    read = sum(size for row in results[0] for size in row if size > 0)
+    assert np.count_nonzero(buffer) == read
+    assert store.unregister_buffer(address) == 0
+
+
+def test_messages_name_the_cause(store, caplog, monkeypatch):
+    monkeypatch.setattr("kvmesh.compat._common._QUIET_SECONDS", 0)
+    assert store.put("a", b"") == -600
+    assert "the value is empty" in caplog.text
+    assert MooncakeDistributedStore().setup_dummy(0, 0, "etcd://127.0.0.1:2379") == -600
+    assert "list them with commas" in caplog.text
+
+
+def test_beside_mooncakes_wheel_kvmesh_is_imported_and_says_so(tmp_path):
+    package = shutil.copytree(Path(mooncake.__file__).parent, tmp_path / "mooncake")
+    for name in ("__init__.py", "store.so", "engine.so"):
+        (package / name).write_text("")
+    script = """
+        import logging, sys
+        logging.basicConfig(stream=sys.stdout)
+        sys.path.insert(0, sys.argv[1])
+        import mooncake.engine, mooncake.store
+    """
+    assert run_python(script, tmp_path).count("both kvmesh-mooncake and Mooncake's") == 1

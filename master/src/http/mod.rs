@@ -16,6 +16,7 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use kvmesh_http::{HttpServer, OPEN_METRICS};
+use kvmesh_protocol::StoreState;
 use kvmesh_protocol::wire::Trust;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
@@ -76,6 +77,7 @@ fn routes(source: Source) -> Router {
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
+        .route("/get_all_segments", get(segments))
         .with_state(Arc::new(source))
 }
 
@@ -99,4 +101,14 @@ async fn status(State(source): State<Arc<Source>>) -> Result<impl IntoResponse, 
     let cluster = report.cluster_status(&source.trust).await;
     let body = serde_json::json!({ "master": report.view, "cluster": cluster });
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(body)))
+}
+
+/// The addresses of the stores that take writes, one a line, under Mooncake's route. SGLang takes
+/// any text for "ready", so a failure has none.
+async fn segments(State(source): State<Arc<Source>>) -> Result<String, StatusCode> {
+    let report = source.report().await.map_err(|(code, _)| code)?;
+    let status = report.cluster_status(&source.trust).await;
+    let stores = status.ok_or(StatusCode::SERVICE_UNAVAILABLE)?.stores.iter();
+    let up = stores.filter(|store| store.state == StoreState::Up);
+    Ok(up.map(|store| format!("{}\n", store.address)).collect())
 }

@@ -1,11 +1,10 @@
 """Mooncake's return codes for kvmesh's errors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kvmesh import errors
-from kvmesh._results import Results
-from kvmesh.compat._common import P, on_error, report
+from kvmesh.compat._common import P, on_error
+from kvmesh.compat._link import OutageError
 
 NO_SPACE = -200
 INVALID = -600
@@ -23,6 +22,7 @@ _CODES: dict[type, int] = {
     errors.NotFoundError: NOT_FOUND,
     errors.HeldError: HELD,
     errors.UnavailableError: MASTER_UNREACHABLE,
+    OutageError: MASTER_UNREACHABLE,
     errors.DeniedError: MASTER_UNREACHABLE,
     errors.BusyError: MASTER_UNREACHABLE,
     errors.TimedOutError: MASTER_UNREACHABLE,
@@ -32,15 +32,6 @@ _CODES: dict[type, int] = {
 def code(error: errors.KvmeshError, *_: object, **__: object) -> int:
     """The code for one error."""
     return _CODES.get(type(error), TRANSFER_FAILED)
-
-
-def with_failures(values: list[int], results: Results[Any]) -> list[int]:
-    """Write the code of each key that failed into `values`."""
-    for at, error in results.errors.items():
-        values[at] = code(error)
-    for error in set(results.errors.values()):
-        report(error)
-    return values
 
 
 def _each(

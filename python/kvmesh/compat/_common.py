@@ -3,10 +3,12 @@
 import functools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
+from kvmesh import _native
 from kvmesh.errors import KvmeshError, NotFoundError
 
 P = ParamSpec("P")
@@ -29,6 +31,13 @@ def report(error: KvmeshError) -> None:
         log.warning("kvmesh: %s", error)
 
 
+class Reporter:
+    """The base of the classes whose methods use `on_error`."""
+
+    def _report(self, error: KvmeshError) -> None:
+        report(error)
+
+
 def on_error(fallback: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Make a method return `fallback(error, *arguments)` where it would raise a kvmesh error."""
 
@@ -38,7 +47,7 @@ def on_error(fallback: Callable[..., Any]) -> Callable[[Callable[P, T]], Callabl
             try:
                 return method(*args, **kwargs)
             except KvmeshError as error:
-                report(error)
+                cast(Reporter, args[0])._report(error)
                 result: T = fallback(error, *args, **kwargs)
                 return result
 
@@ -52,12 +61,9 @@ def returning(value: object) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return on_error(lambda *_, **__: value)
 
 
-def split_host(name: str) -> tuple[str, int]:
-    """Split `host` or `host:port`. An IPv6 host comes back in brackets, and no port as 0."""
-    if name.count(":") > 1 and not name.startswith("["):
-        return f"[{name}]", 0
-    host, _, port = name.rpartition(":")
-    return (host, int(port)) if host and port.isdigit() else (name, 0)
+def size(field: str, text: str) -> int:
+    """Parse a size, which Mooncake also takes as a float."""
+    return _native.size(field, re.sub(r"^(\d+)\.\d*$", r"\1", text.strip()))
 
 
 def choose_network(protocol: str, devices: str) -> str | None:

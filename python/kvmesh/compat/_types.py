@@ -5,7 +5,7 @@ import ctypes
 import enum
 import mmap
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class SoftPinAction(enum.IntEnum):
@@ -32,13 +32,16 @@ class ObjectDataType(enum.IntEnum):
 
 
 class ReplicateConfig:
-    """How a put stores its objects. Hosts probe for fields, so those of features that kvmesh lacks
+    """How a put stores its objects. Hosts probe for fields, so those of later Mooncake releases
     are absent, and setting one is an error."""
 
     __slots__ = (
         "data_type",
+        "dfs_replica_num",
         "group_ids",
+        "nof_replica_num",
         "prefer_alloc_in_same_node",
+        "preferred_nof_segments",
         "preferred_segment",
         "preferred_segments",
         "replica_num",
@@ -59,6 +62,15 @@ class ReplicateConfig:
         # The first copy goes to the writer's own host unless a segment is preferred.
         self.prefer_alloc_in_same_node = False
         self.group_ids: list[str] | None = None
+        # kvmesh has neither tier, so a put refuses any count but 0.
+        self.nof_replica_num = 0
+        self.dfs_replica_num = 0
+        self.preferred_nof_segments: list[str] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.endswith(("_num", "_ms")) and value is not None and value < 0:
+            raise TypeError(f"{name} must not be negative")
+        super().__setattr__(name, value)
 
     @property
     def with_soft_pin(self) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from kvmesh._memory import Integers
 from kvmesh._native import Pieces
-from kvmesh.compat._common import choose_network, on_error, report, returning, split_host
+from kvmesh.compat._addresses import bracketed, split_host
+from kvmesh.compat._common import Reporter, choose_network, on_error, report, returning
 from kvmesh.errors import ClosedError, KvmeshError, OverlapError, TimedOutError
 from kvmesh.transfer import Engine, Region, Transfer
 
@@ -21,7 +22,7 @@ _FAILED = -1
 _TIMED_OUT = -2
 _NOT_REGISTERED = -3
 _OVERLAP = -7
-_PROBE_TIMEOUT = "5s"
+_PROBE_TIMEOUT = "4s"
 
 
 class TransferOpcode(enum.IntEnum):
@@ -55,7 +56,7 @@ def _directed(method: Callable[..., int], opcode: TransferOpcode) -> Callable[..
     return directed
 
 
-class TransferEngine:
+class TransferEngine(Reporter):
     """Reads and writes the registered memory of other processes.
 
     kvmesh finds out by itself where memory is and how to reach it, so the `location` and
@@ -154,12 +155,13 @@ class TransferEngine:
     @returning(0)
     def get_first_buffer_address(self, target_hostname: str) -> int:
         """Return the lowest address that a peer has registered, or 0."""
-        return next((it.address for it in self._engine.peer(target_hostname).regions()), 0)
+        regions = self._engine.peer(bracketed(target_hostname)).regions()
+        return next((it.address for it in regions), 0)
 
     @returning(_FAILED)
     def send_probe(self, peer_server_name: str) -> int:
         """Return 0 if the peer answers."""
-        self._engine.peer(peer_server_name, timeout=_PROBE_TIMEOUT).ping()
+        self._engine.peer(bracketed(peer_server_name), timeout=_PROBE_TIMEOUT).ping()
         return 0
 
     @returning(_FAILED)
@@ -174,7 +176,7 @@ class TransferEngine:
         transport_hint: str = "",
     ) -> int:
         """Move pieces, and return 0 once they have landed."""
-        peer, local = self._engine.peer(target_hostname), Pieces(buffers, lengths)
+        peer, local = self._engine.peer(bracketed(target_hostname)), Pieces(buffers, lengths)
         if len(local) > 0:
             (peer.write if opcode == Write else peer.read)(local, peer_buffer_addresses)
         if notify is not None:
@@ -207,7 +209,7 @@ class TransferEngine:
         transport_hint: str = "",
     ) -> int:
         """Start moving pieces, and return the batch's id, or 0."""
-        peer = self._engine.peer(target_hostname)
+        peer = self._engine.peer(bracketed(target_hostname))
         submit = peer.submit_write if opcode == Write else peer.submit_read
         batch_id = next(self._batch_ids)
         self._batches[batch_id] = submit(Pieces(buffers, lengths), peer_buffer_addresses)

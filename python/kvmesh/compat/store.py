@@ -1,7 +1,7 @@
 """`mooncake.store` on a kvmesh cluster. Failures are return codes, and their causes are logged."""
 
 from collections.abc import Sequence
-from itertools import chain, compress, islice
+from itertools import compress
 from typing import cast
 
 from kvmesh._memory import Integers
@@ -13,9 +13,10 @@ from kvmesh.compat._codes import (
     READ_LAPSED,
     code_per_key,
     one_code,
-    with_failures,
 )
-from kvmesh.compat._common import on_error, report
+from kvmesh.compat._common import on_error
+from kvmesh.compat._keys import Key, Keys, empty_keys_missing, key_text, key_texts
+from kvmesh.compat._ranges import Nested, Read, refused, well_formed
 from kvmesh.compat._types import (
     Descriptor,
     MemoryDescriptor,
@@ -44,8 +45,6 @@ __all__ = [
 
 _MAX_KEY_BYTES = 1024
 
-Nested = Sequence[Sequence[Sequence[int]]]
-
 
 class MooncakeDistributedStore(Writes):
     """A client, which may also lend memory. A read into a buffer returns the bytes read."""
@@ -54,53 +53,48 @@ class MooncakeDistributedStore(Writes):
         super().__init__()
         self._sessions: dict[str, Lookup] = {}
 
-    def get(self, key: str) -> bytes:
+    def get(self, key: Key) -> bytes:
         """Read a value. A miss is empty."""
         return self.get_batch([key])[0]
 
     @on_error(lambda _error, _store, keys: [b""] * len(keys))
-    def get_batch(self, keys: Sequence[str]) -> list[bytes]:
+    def get_batch(self, keys: Keys) -> list[bytes]:
         """Read values. A miss is empty."""
-        results = self._client.get_many(keys)
-        for at, error in results.errors.items():
-            report(error)
+        results = self._client.get_many(key_texts(keys))
+        self._report_all(results.errors)
+        for at in results.errors:
             results.values[at] = b""
         return cast(list[bytes], results.values)
 
-    def get_buffer(self, key: str) -> BufferHandle | None:
+    def get_buffer(self, key: Key) -> BufferHandle | None:
         """Read a value into a handle that has the buffer protocol."""
         return self.batch_get_buffer([key])[0]
 
     @on_error(lambda _error, _store, keys: [None] * len(keys))
-    def batch_get_buffer(self, keys: Sequence[str]) -> list[BufferHandle | None]:
+    def batch_get_buffer(self, keys: Keys) -> list[BufferHandle | None]:
         """Read values into handles. A miss is None."""
-        handles, errors, _ = self._client._core.get_buffers(keys)
-        for error in set(errors.values()):
-            report(error)
+        handles, errors, _ = self._client._core.get_buffers(key_texts(keys))
+        self._report_all(errors)
         return handles
 
-    def _load(
-        self, keys: Sequence[str], targets: Pieces, offsets: Integers | None = None
-    ) -> list[int]:
-        results = self._client.get_many_into(keys, targets, offsets=offsets)
-        return with_failures(results.values, results)
+    def _load(self, keys: Keys, targets: Pieces, offsets: Integers | None = None) -> list[int]:
+        results = self._client.get_many_into(keys := key_texts(keys), targets, offsets=offsets)
+        return self._with_failures(results.values, empty_keys_missing(keys, results.errors))
 
     @one_code
-    def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
+    def get_into(self, key: Key, buffer_ptr: int, size: int) -> int:
         """Read a value to an address."""
         return self._load([key], Pieces([buffer_ptr], size))[0]
 
     @code_per_key
-    def batch_get_into(
-        self, keys: Sequence[str], buffer_ptrs: Integers, sizes: Integers
-    ) -> list[int]:
+    def batch_get_into(self, keys: Keys, buffer_ptrs: Integers, sizes: Integers) -> list[int]:
         """Read each key to an address."""
         return self._load(keys, Pieces(buffer_ptrs, sizes))
 
     @code_per_key
     def batch_get_into_multi_buffers(
         self,
-        keys: Sequence[str],
+        keys: Keys,
         all_buffer_ptrs: Integers,
         all_sizes: Integers,
         prefer_alloc_in_same_node: bool = False,
@@ -111,42 +105,53 @@ class MooncakeDistributedStore(Writes):
     def get_into_ranges(
         self,
         buffer_ptrs: Sequence[int],
-        all_keys: Sequence[Sequence[str]],
+        all_keys: Sequence[Keys],
         all_dst_offsets: Nested,
         all_src_offsets: Nested,
         all_sizes: Nested,
     ) -> list[list[list[int]]]:
-        """Read ranges of several objects into each buffer. Returns a result for each range; the
-        ranges of one object succeed or fail together."""
-        keys = list(chain.from_iterable(all_keys))
-        sizes = list(chain.from_iterable(all_sizes))
-        codes = [INVALID] * len(sizes)
-        if len(buffer_ptrs) == len(all_dst_offsets) and len(keys) == len(sizes):
-            rows = zip(buffer_ptrs, all_dst_offsets, strict=True)
-            addresses = [[base + offset for offset in row] for base, each in rows for row in each]
-            offsets = list(chain.from_iterable(all_src_offsets))
-            codes = self._load_ranges(keys, addresses, sizes, offsets)
-        pairs = zip(codes, sizes, strict=True)
-        results = (list(row) if code >= 0 else [code] * len(row) for code, row in pairs)
-        return [list(islice(results, len(rows))) for rows in all_sizes]
+        """Read ranges of several objects into each buffer. Returns a result for each range."""
+        results = refused(len(buffer_ptrs), all_keys, all_dst_offsets)
+        parts = (all_keys, all_dst_offsets, all_src_offsets, all_sizes)
+        registered = dict(self._opened.buffers) if self._opened else {}
+        reads = list(well_formed(buffer_ptrs, parts, results, registered))
+        # A range past its object's end fails the key's read, so the others are read again.
+        if failed := self._read(reads):
+            sizes = self._sizes([read.key for read in failed])
+            pairs = zip(failed, sizes, strict=True)
+            self._read([read.within(read.offsets, size) for read, size in pairs if size >= 0])
+        return results
+
+    def _read(self, reads: list[Read]) -> list[Read]:
+        """Returns those that were refused as invalid."""
+        reads = [read for read in reads if len(read.sizes) > 0]
+        codes = self._load_ranges(
+            [read.key for read in reads],
+            [read.addresses for read in reads],
+            [read.sizes for read in reads],
+            [read.offsets for read in reads],
+        )
+        for read, code in zip(reads, codes, strict=True):
+            read.finish(code)
+        return [read for read, code in zip(reads, codes, strict=True) if code == INVALID]
 
     @code_per_key
     def _load_ranges(
-        self, keys: Sequence[str], addresses: Integers, sizes: Integers, offsets: Integers
+        self, keys: Keys, addresses: Integers, sizes: Integers, offsets: Integers
     ) -> list[int]:
         return self._load(keys, Pieces(addresses, sizes), offsets)
 
     @code_per_key
-    def batch_get_session_start(self, keys: Sequence[str]) -> list[int]:
+    def batch_get_session_start(self, keys: Keys) -> list[int]:
         """Hold objects for ranged reads, and return 0 for each that exists."""
-        lookup = self._lookup(keys)
+        lookup = self._lookup(keys := key_texts(keys))
         hits = lookup.hits
         self._sessions.update(dict.fromkeys(compress(keys, hits), lookup))
         return list(map((NOT_FOUND, 0).__getitem__, hits))
 
     def batch_get_into_multi_buffer_ranges(
         self,
-        keys: Sequence[str],
+        keys: Keys,
         all_buffer_ptrs: Integers,
         all_sizes: Integers,
         all_src_offsets: Integers,
@@ -155,14 +160,14 @@ class MooncakeDistributedStore(Writes):
         codes = self._load_ranges(keys, all_buffer_ptrs, all_sizes, all_src_offsets)
         if NOT_FOUND in codes:
             for at, key in enumerate(keys):
-                if codes[at] == NOT_FOUND and key in self._sessions:
+                if codes[at] == NOT_FOUND and key_text(key) in self._sessions:
                     codes[at] = READ_LAPSED
         return codes
 
-    def batch_get_session_end(self, keys: Sequence[str]) -> int:
+    def batch_get_session_end(self, keys: Keys) -> int:
         """End the holds of `batch_get_session_start`, each with the last of its keys."""
         for key in keys:
-            self._sessions.pop(key, None)
+            self._sessions.pop(key_text(key), None)
         return 0
 
     def _lookup(self, keys: Sequence[str]) -> Lookup:
@@ -173,43 +178,49 @@ class MooncakeDistributedStore(Writes):
             possible = [key if 0 < len(key.encode()) <= _MAX_KEY_BYTES else "\0" for key in keys]
             return self._client.lookup(possible, prefix=False)
 
-    def is_exist(self, key: str) -> int:
+    def is_exist(self, key: Key) -> int:
         """Return 1 and hold the object, or return 0."""
         return self.batch_is_exist([key])[0]
 
     # LMCache takes a negative code for a hit, so a failure must be a miss.
     @on_error(lambda _error, _store, keys: [0] * len(keys))
-    def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
+    def batch_is_exist(self, keys: Keys) -> list[int]:
         """Return 1 or 0 for each key, and hold the hits for `KVMESH_HOLD`."""
-        lookup = self._lookup(keys)
+        lookup = self._lookup(key_texts(keys))
         lookup.detach()
         return lookup.hits
 
     @on_error(lambda _error, _store, keys: [0] * len(keys))
-    def batch_probe_key(self, keys: Sequence[str]) -> list[int]:
+    def batch_probe_key(self, keys: Keys) -> list[int]:
         """Return 1 or 0 for each key, and hold nothing."""
-        found, errors, _ = self._client._core.exists(keys)
-        for error in set(errors.values()):
-            report(error)
+        found, errors, _ = self._client._core.exists(key_texts(keys))
+        self._report_all(errors)
         return list(map(int, found))
 
-    @one_code
-    def get_size(self, key: str) -> int:
+    def get_size(self, key: Key) -> int:
         """Return an object's size."""
-        return self._client.stat(key).size
+        return self._sizes([key])[0]
 
-    def get_replica_desc(self, key: str) -> list[ReplicaDescriptor]:
+    @code_per_key
+    def _sizes(self, keys: Keys) -> list[int]:
+        results = self._client.stat_many(keys := key_texts(keys))
+        sizes = [info.size if info else 0 for info in results.values]
+        return self._with_failures(sizes, empty_keys_missing(keys, results.errors))
+
+    def get_replica_desc(self, key: Key) -> list[ReplicaDescriptor]:
         """Describe an object's copies."""
-        return self.batch_get_replica_desc([key]).get(key, [])
+        return self.batch_get_replica_desc([key]).get(key_text(key), [])
 
     @on_error(lambda *_, **__: {})
-    def batch_get_replica_desc(self, keys: Sequence[str]) -> dict[str, list[ReplicaDescriptor]]:
+    def batch_get_replica_desc(self, keys: Keys) -> dict[str, list[ReplicaDescriptor]]:
         """Describe the copies of those keys that exist."""
+        results = self._client.stat_many(keys := key_texts(keys))
+        self._report_all(results.errors)
         return {
             key: [
                 ReplicaDescriptor(it.tier, Descriptor(info.size, it.address))
                 for it in info.replicas
             ]
-            for key, info in zip(keys, self._client.stat_many(keys).values, strict=True)
+            for key, info in zip(keys, results.values, strict=True)
             if info is not None
         }

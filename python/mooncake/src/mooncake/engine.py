@@ -1,3 +1,0 @@
-"""See `kvmesh.compat.engine`."""
-
-from kvmesh.compat.engine import *  # noqa: F403

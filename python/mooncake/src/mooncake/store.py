@@ -1,3 +1,0 @@
-"""See `kvmesh.compat.store`."""
-
-from kvmesh.compat.store import *  # noqa: F403
