@@ -24,7 +24,6 @@ class PutOptions(TypedDict, total=False):
     pin: Pin
     ttl: Duration | None
     near: str | None
-    wait_for_stores: bool
 
 
 class Client(Closable):
@@ -106,18 +105,16 @@ class Client(Closable):
         pin: Pin = "none",
         ttl: Duration | None = None,
         near: str | None = None,
-        wait_for_stores: bool = True,
     ) -> Results[bool]:
         """Store objects, evicting others as needed. Each result says whether it was written.
 
         The keys are taken as consecutive blocks of a prompt, after the block `parent`. Objects
         with the same name in `groups` are evicted together. The first put of a key wins, unless
-        `replace` is set. `near` is the host or store address for the first copy. A cluster with too
-        few stores is given 3 s for more to join, unless `wait_for_stores` is off.
+        `replace` is set. `near` is the host or store address for the first copy.
         """
         pieces = _memory.of_batch(values)
         stream = _memory.stream_for(pieces, self._stream)
-        terms = (replicas, replace, pin, duration("ttl", ttl), near, wait_for_stores)
+        terms = (replicas, replace, pin, duration("ttl", ttl), near)
         return Results(*self._core.put(keys, pieces, stream, parent, groups, terms))
 
     def get(self, key: str) -> bytes:

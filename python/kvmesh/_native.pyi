@@ -7,7 +7,7 @@ from kvmesh.errors import KvmeshError
 
 _T = TypeVar("_T")
 _Outcome: TypeAlias = tuple[list[_T], dict[int, KvmeshError], list[str]]
-_Terms: TypeAlias = tuple[int, bool, str, timedelta | None, str | None, bool]
+_Terms: TypeAlias = tuple[int, bool, str, timedelta | None, str | None]
 _Stat: TypeAlias = tuple[int, list[tuple[str, str, str]], int, str, bool, timedelta | None]
 _Calls: TypeAlias = tuple[int, int, int, int, float, list[tuple[float, int]]]
 _Order: TypeAlias = tuple[bool, Pieces, Integers, int]
@@ -89,6 +89,7 @@ class Client:
         hold: timedelta | None = None,
         cancel: Cancel | None = None,
     ) -> Client: ...
+    def without_waiting_for_stores(self) -> Client: ...
     def put(
         self,
         keys: Sequence[str],

@@ -17,13 +17,15 @@ use crate::settings::Settings;
 use crate::view::Value;
 
 type Keys = Vec<PyBackedStr>;
-/// Replicas, replace, pin, time to live, where the first copy goes, and whether to wait for stores.
-type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>, bool);
+/// Replicas, replace, pin, time to live, and where the first copy goes.
+type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>);
 
-#[pyclass(frozen, module = "kvmesh._native")]
+#[derive(Clone)]
+#[pyclass(frozen, skip_from_py_object, module = "kvmesh._native")]
 pub struct Client {
     inner: kvmesh::Client,
     caller_cancel: Option<Cancel>,
+    wait_for_stores: bool,
     /// Where its own store listens, if it lends memory.
     #[pyo3(get)]
     store_address: Option<String>,
@@ -52,14 +54,12 @@ fn check_one_each(keys: &Keys, count: usize, what: &str) -> PyResult<()> {
     (keys.len() == count).then_some(()).ok_or_else(mismatch)
 }
 
-fn put_options(
-    (replicas, replace, pin, time_to_live, near, wait): PutArguments,
-) -> PyResult<PutOptions> {
+fn put_options((replicas, replace, pin, time_to_live, near): PutArguments) -> PyResult<PutOptions> {
     let replicas = u8::try_from(replicas)
         .map_err(|_| invalid(format_args!("replicas: {replicas} is not a number of copies")))?;
     let mut options = PutOptions::default().replicas(replicas);
     (options.replace, options.pin) = (replace, parse_pin(&pin)?);
-    (options.time_to_live, options.near, options.wait_for_stores) = (time_to_live, near, wait);
+    (options.time_to_live, options.near) = (time_to_live, near);
     Ok(options)
 }
 
@@ -75,7 +75,7 @@ impl Client {
                 .map(|(client, address)| (client, Some(address.to_string()))),
         });
         let (inner, store_address) = connected?.map_err(from_store)?;
-        Ok(Self { inner, caller_cancel: None, store_address })
+        Ok(Self { inner, caller_cancel: None, wait_for_stores: true, store_address })
     }
 
     #[pyo3(signature = (*, namespace = None, timeout = None, hold = None, cancel = None))]
@@ -93,7 +93,12 @@ impl Client {
         let caller_cancel = cancel
             .map(|caller_cancel| caller_cancel.0.clone())
             .or_else(|| self.caller_cancel.clone());
-        Self { inner, caller_cancel, store_address: self.store_address.clone() }
+        Self { inner, caller_cancel, ..self.clone() }
+    }
+
+    /// A handle whose puts fail at once if there are too few stores.
+    fn without_waiting_for_stores(&self) -> Self {
+        Self { wait_for_stores: false, ..self.clone() }
     }
 
     #[getter]
@@ -110,7 +115,8 @@ impl Client {
         groups: Option<Keys>,
         terms: PutArguments,
     ) -> PyResult<Outcome<'py, bool>> {
-        let (py, sources, options) = (sources.py(), sources.get(), put_options(terms)?);
+        let (py, sources, mut options) = (sources.py(), sources.get(), put_options(terms)?);
+        options.wait_for_stores = self.wait_for_stores;
         check_one_each(&keys, sources.rows().count(), "values")?;
         groups.iter().try_for_each(|groups| check_one_each(&keys, groups.len(), "groups"))?;
         let results = self.call(py, |client| {

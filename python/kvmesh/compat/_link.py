@@ -32,6 +32,8 @@ class MasterLink:
         self._outage: str | None = None
         self._cluster: object = None
         self._rejoined_by = 0.0
+        self._patient: Client | None = None
+        # Its puts do not wait for stores to join.
         self.connected: Client | None = None
         # The size of each registered buffer, by address.
         self.buffers: dict[int, int] = {}
@@ -62,7 +64,8 @@ class MasterLink:
                     # The buffer still works, only more slowly.
                     report(error)
                     del self.buffers[address]
-            self.connected = client
+            self._patient = client
+            self.connected = client._with_core(client._core.without_waiting_for_stores())
 
     def note(self, error: KvmeshError) -> None:
         """Begin an outage if `error` means that no master answers."""
@@ -77,13 +80,13 @@ class MasterLink:
                 arguments = (weakref.ref(self), self._closed)
                 threading.Thread(target=_recover, args=arguments, daemon=True).start()
 
-    def stores_may_be_joining(self) -> bool:
-        """Say whether the master was lately found to have started anew."""
+    def client_for_joining_stores(self) -> Client | None:
+        """A client whose puts wait for stores, if the master has lately started anew."""
         with contextlib.suppress(KvmeshError):
             cluster = self.client.with_options(timeout=_PING_TIMEOUT).status()["cluster"]
             if cluster != self._cluster:
                 self._rejoined_by, self._cluster = time.monotonic() + _REJOIN_SECONDS, cluster
-        return time.monotonic() < self._rejoined_by
+        return self._patient if time.monotonic() < self._rejoined_by else None
 
     def ping(self) -> None:
         """Raise unless a master answers soon."""

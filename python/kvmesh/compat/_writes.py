@@ -1,13 +1,13 @@
 """The puts and removals of a `MooncakeDistributedStore`."""
 
-import functools
 import re
 from collections.abc import Sequence
 
 from kvmesh import _memory
-from kvmesh._client import Pin
+from kvmesh._client import Client, Pin
 from kvmesh._memory import Integers, Memory
 from kvmesh._native import Pieces
+from kvmesh._results import Results
 from kvmesh.compat._codes import NOT_FOUND, code_per_key, one_code
 from kvmesh.compat._keys import Key, Keys, empty_keys_missing, key_text, key_texts
 from kvmesh.compat._setup import Connection
@@ -44,28 +44,29 @@ class Writes(Connection):
     ) -> list[int]:
         config = config or _DEFAULTS
         _check(config)
-        keys, empty = key_texts(keys), []
+        texts, empty = key_texts(keys), []
         if 0 in (sizes := values.sizes()) and len(sizes) == len(keys):
             # An empty key makes the client refuse that object alone.
             empty = [at for at, size in enumerate(sizes) if size == 0]
-            keys = [key if size else "" for key, size in zip(keys, sizes, strict=True)]
+            texts = [key if size else "" for key, size in zip(texts, sizes, strict=True)]
         pin: Pin = "hard" if config.with_hard_pin else "soft" if config.with_soft_pin else "none"
-        put = functools.partial(
-            self._client.put_many,
-            keys,
-            values,
-            groups=config.group_ids,
-            replicas=config.replica_num,
-            replace=replace,
-            pin=pin,
-            near=config.preferred_segment or next(iter(config.preferred_segments), None),
-        )
-        results = put(wait_for_stores=False)
-        if (
-            NoSpaceError in map(type, results.errors.values())
-            and self._link.stores_may_be_joining()
+
+        def put(client: Client) -> Results[bool]:
+            return client.put_many(
+                texts,
+                values,
+                groups=config.group_ids,
+                replicas=config.replica_num,
+                replace=replace,
+                pin=pin,
+                near=config.preferred_segment or next(iter(config.preferred_segments), None),
+            )
+
+        results = put(self._client)
+        if NoSpaceError in map(type, results.errors.values()) and (
+            (patient := self._link.client_for_joining_stores()) is not None
         ):
-            results = put()
+            results = put(patient)
         results.errors.update(dict.fromkeys(empty, _EMPTY))
         return self._with_failures([0] * len(keys), results.errors)
 
