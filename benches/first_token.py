@@ -67,7 +67,7 @@ def start_pool(way: str, processes: Processes, folder: Path) -> tuple[Any, dict[
             "global_segment_size": POOL_BYTES,
             "local_buffer_size": 4 << 30,
         }
-        (path := folder / "mooncake.json").write_text(json.dumps(store))
+        (path := folder / "mooncake-settings.json").write_text(json.dumps(store))
         variables = PATHS["shm"].mooncake_variables | {"MOONCAKE_CONFIG_PATH": str(path)}
         return settings | {"kv_connector": "MooncakeStoreConnector"}, variables
     master = processes.kvmesh_master(sys.executable)
