@@ -22,8 +22,16 @@ _CALLS_THAT_KEEP_WEIGHTS = {
     "init_weight_transfer_engine",
     "shutdown_weight_transfer_engine",
     "synchronize_device",
+    "get_model_inspection",
+    "release_late_interaction_query_cache",
 }
-_CALLS_THAT_MOVE_WEIGHTS = {"sleep", "wake_up", "discard"}
+_CALLS_THAT_MOVE_WEIGHTS = {
+    "sleep",
+    "wake_up",
+    "discard",
+    "checkpoint_prepare",
+    "checkpoint_restore",
+}
 # After these, weights may be half written or unmapped until the engine next runs its model.
 _CALLS_THAT_SUSPEND_WEIGHTS = {
     *_CALLS_THAT_MOVE_WEIGHTS,
