@@ -297,7 +297,8 @@ FAMILIES = {
         "sliding_window": 64,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "query_pre_attn_scalar": 64,
-        "tie_word_embeddings": False,
+        # SGLang never loads an untied head for this family, and leaves that memory as it was.
+        "tie_word_embeddings": True,
     },
     "recurrent": {
         "family": "qwen3_5_text",
