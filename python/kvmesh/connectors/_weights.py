@@ -49,12 +49,6 @@ def _plain_tensors(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
         yield from _plain_tensors(f"{name}.{inner}", getattr(tensor, inner))
 
 
-def whole_tensors(model: Any) -> Iterator[Shard]:
-    """A model's tensors, for an engine that does not say how it divides them."""
-    for path, module in model.named_modules():
-        yield from (Shard(f"{path}.{name}", tensor) for name, tensor in own_tensors(module))
-
-
 def _scramble(numbers: Any) -> Any:
     for multiplier in _ODD_MULTIPLIERS:
         numbers = numbers * multiplier + 1
