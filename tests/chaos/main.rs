@@ -5,7 +5,6 @@
 mod support;
 
 mod ledger;
-mod network;
 mod worker;
 mod world;
 
@@ -13,9 +12,6 @@ use std::time::{Duration, Instant};
 
 use self::support::*;
 use self::world::World;
-
-/// Everything happens in namespaces of its own, which vanish with it.
-const SANDBOX: &[&str] = &["unshare", "--map-root-user", "--net", "--mount"];
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
@@ -37,7 +33,7 @@ fn conduct(seed: u64, duration: Duration) {
         count += 1;
     }
     let ledger = world.finish();
-    println!("report seed {seed}, {count} faults, {ledger}");
+    println!("seed {seed}, {count} faults, {ledger}");
     ledger.assert_clean();
 }
 
@@ -46,16 +42,9 @@ fn conduct(seed: u64, duration: Duration) {
 fn no_byte_is_wrong_and_no_acknowledged_key_is_lost() {
     let duration = Duration::from_secs(setting("CHAOS_SECONDS", 45));
     match child_role().as_deref() {
-        Some([role]) if role == "conductor" => conduct(setting("CHAOS_SEED", 1), duration),
-        Some(role) => worker::work(role, duration + 10 * PATIENCE),
-        None => {
-            let mut conductor = spawn_child(SANDBOX, "conductor");
-            let end = Instant::now() + duration + 5 * PATIENCE;
-            while conductor.exited().is_none() && Instant::now() < end {
-                std::thread::sleep(Duration::from_millis(100));
-            }
-            assert!(conductor.wait().success());
-            println!("{}", conductor.line("report "));
+        Some([worker, role @ ..]) if worker == "worker" => {
+            worker::work(role, duration + 10 * PATIENCE);
         }
+        _ => network::in_sandbox_for(duration, || conduct(setting("CHAOS_SEED", 1), duration)),
     }
 }

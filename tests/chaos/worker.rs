@@ -7,7 +7,6 @@ use kvmesh::{Client, Get, Pin, Put, PutOptions, Target, Token};
 
 use crate::ledger::PINNED_BYTES;
 use crate::support::*;
-use crate::world::TOKEN;
 
 /// Shared by all workers, and several times what the pool holds.
 const KEYS: usize = 1500;
@@ -17,12 +16,12 @@ fn size_of(version: u64) -> usize {
     16 + (version as usize >> 8) % (16 << (version % 17))
 }
 
-/// `role` is the masters, the transports, the host and a seed.
+/// `role` is the masters, the host and a seed.
 pub fn work(role: &[String], at_most: Duration) {
-    let mut options = Cluster::options_for(&role[0], &role[1]);
-    (options.host, options.trust.token) = (role[2].clone(), Token::new(TOKEN));
+    let mut options = Cluster::options_for(&role[0], "shm,tcp");
+    (options.host, options.trust.token) = (role[1].clone(), Token::new(network::TOKEN));
     options.hold = Duration::from_secs(1);
-    let (client, seed) = (Client::connect(&options).unwrap(), role[3].parse::<u64>().unwrap());
+    let (client, seed) = (Client::connect(&options).unwrap(), role[2].parse::<u64>().unwrap());
     let end = Instant::now() + at_most;
     std::thread::scope(|scope| {
         for thread in 0..2 {

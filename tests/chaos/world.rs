@@ -1,17 +1,13 @@
 //! Three masters, three stores and four clients on seven hosts, and the faults done to them.
 
-use std::process::Command;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvmesh::{Client, MasterRole, Status, StoreState, Token};
-use tempfile::TempDir;
+use kvmesh::{Client, MasterRole, Status, StoreState};
 
 use crate::ledger::Ledger;
-use crate::network::{self, Host};
+use crate::support::network::Host;
 use crate::support::*;
-
-pub const TOKEN: &str = "chaos";
 
 /// Nodes are numbered in this order. A client shares each store's host, and reaches it over `shm`;
 /// the last client has a host to itself.
@@ -20,8 +16,8 @@ const STORES: std::ops::Range<usize> = 3..6;
 const CLIENTS: std::ops::Range<usize> = 6..10;
 const HOSTS: [usize; 10] = [0, 1, 2, 3, 4, 5, 3, 4, 5, 6];
 
-/// A fault may or may not outlast these.
-const LIMITS: [&str; 4] = ["--writer-timeout", "2s", "--lost-after", "4s"];
+/// A fault may or may not outlast these timeouts.
+const MASTER_FLAGS: &[&str] = &["--writer-timeout=2s", "--lost-after=4s", "--snapshot-every=1MiB"];
 const FAULT_MILLIS: std::ops::Range<u64> = 200..5500;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,26 +39,19 @@ pub enum Harm {
 pub struct World {
     nodes: Vec<Process>,
     hosts: Vec<Host>,
-    directory: TempDir,
     auditor: Client,
     ledger: Ledger,
     /// Gives each client process its own seed.
     started: u64,
 }
 
-fn master_addresses(hosts: &[Host]) -> Vec<String> {
-    hosts[MASTERS].iter().map(|host| format!("{}:7460", host.ip)).collect()
-}
-
 impl World {
     pub fn start(seed: u64) -> Self {
         let hosts = network::hosts(7);
-        let mut options = Cluster::options_for(&master_addresses(&hosts).join(","), "tcp");
-        options.trust.token = Token::new(TOKEN);
+        let options = network::client_options(&hosts[MASTERS]);
         let mut world = Self {
             nodes: Vec::new(),
             hosts,
-            directory: TempDir::new().unwrap(),
             auditor: Client::unconnected(&options).unwrap(),
             ledger: Ledger::default(),
             started: seed << 20,
@@ -79,29 +68,15 @@ impl World {
     }
 
     fn spawn(&mut self, node: usize) -> Process {
-        let (host, masters) = (&self.hosts[HOSTS[node]], master_addresses(&self.hosts));
-        if CLIENTS.contains(&node) {
-            self.started += 1;
-            let role = format!("{} shm,tcp {} {}", masters.join(","), host.ip, self.started);
-            return spawn_child(&host.wrapper(), &role);
-        }
-        let mut command = Command::new("env");
-        command.args(host.wrapper()).arg(kvmesh().get_program()).env("KVMESH_TOKEN", TOKEN);
+        let (host, masters) = (&self.hosts[HOSTS[node]], &self.hosts[MASTERS]);
         if MASTERS.contains(&node) {
-            let peers: Vec<_> =
-                masters.iter().zip(1..).map(|(at, id)| format!("{id}={at}")).collect();
-            command.args(["master", "--listen", &masters[node], "--peers", &peers.join(",")]);
-            command
-                .args(["--id", &(node + 1).to_string(), "--snapshot-every", "1MiB"])
-                .args(LIMITS);
-            command.arg("--data-dir").arg(self.directory.path().join(node.to_string()));
-        } else {
-            command.args(["store", "--memory", "12MiB", "--listen", "0.0.0.0:7470"]);
-            command.args(["--master", &masters.join(","), "--host", &host.ip]);
+            return host.start_master(masters, MASTER_FLAGS);
+        } else if STORES.contains(&node) {
+            return host.start_store(masters, &["--memory=12MiB"]);
         }
-        let server = Process::spawn(&mut command);
-        server.ready();
-        server
+        self.started += 1;
+        let masters = network::master_addresses(masters);
+        spawn_child(&host.wrapper(), &format!("worker {masters} {} {}", host.name, self.started))
     }
 
     pub fn inflict(&mut self, (harm, victim): (Harm, Victim), random: &mut Rng) {

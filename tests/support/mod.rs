@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+pub mod network;
 mod process;
 mod values;
 

@@ -1,0 +1,7 @@
+//! Partial failures between hosts: slow links, and cuts between one pair. Each test has a network
+//! of its own, and is ignored by default because that needs user and network namespaces.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod links;
