@@ -98,7 +98,8 @@ fn the_dashboard_and_the_manual_name_only_metrics_that_exist() {
     let metrics = metrics + &store.fetch("/metrics");
     assert_mentions(&metrics, &["kvmesh_store_joined 1", "lent_bytes{tier=\"dram\"} 4194304"]);
 
-    let dashboard: Value = serde_json::from_str(include_str!("../../config/grafana.json")).unwrap();
+    let dashboard = include_str!("../../deploy/helm/kvmesh/files/grafana.json");
+    let dashboard: Value = serde_json::from_str(dashboard).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     for query in panels.flat_map(|panel| panel["targets"].as_array().unwrap()) {
         let expression = query["expr"].as_str().unwrap();
