@@ -27,7 +27,7 @@ fn inject_one(world: &mut World) {
     let leader = ids.iter().find(serves).copied().filter(|_| world.random.u8(..3) > 0);
     let victim = leader.unwrap_or_else(|| world.any_master());
     let masters = ids.iter().copied().map(Endpoint::Master);
-    let fault = match world.random.u8(..12) {
+    let fault = match world.random.u8(..13) {
         0..3 => {
             world.crash(victim);
             "crashes"
@@ -54,6 +54,13 @@ fn inject_one(world: &mut World) {
                 world.cuts.extend(right.iter().flat_map(|right| [(left, *right), (*right, left)]));
             }
             "partitions"
+        }
+        11 => {
+            let endpoints: Vec<_> =
+                masters.chain((0..STORES + CLIENTS).map(Endpoint::Task)).collect();
+            let pair = (Endpoint::Master(victim), world.random.choice(endpoints).unwrap());
+            world.cuts.extend([pair, (pair.1, pair.0)]);
+            "cuts from one master"
         }
         _ => {
             let cuts = masters.clone().flat_map(|from| masters.clone().map(move |to| (from, to)));

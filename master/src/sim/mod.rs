@@ -5,25 +5,31 @@
 //! and rollbacks, and then a recovery phase in which the cluster must converge. The same seed gives
 //! the same run.
 //!
+//! In a quarter of the runs the masters are spared, and only stores, clients and links fail. There
+//! a call must succeed if everything that it needs is healthy.
+//!
 //! `KVMESH_SIM_SEEDS=0..20000 cargo test -p kvmesh-master --lib sim::` runs other seeds.
 
 mod client;
 mod faults;
 mod host;
+mod links;
 mod oracle;
 mod store;
 mod task;
 mod versions;
 mod world;
+mod writer;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use kvmesh_protocol::{NamespaceChange, Request, Response};
 
-use self::client::{NAMESPACE, Writer};
+use self::client::NAMESPACE;
 use self::oracle::EventCounts;
 use self::task::{Sim, Task};
+use self::writer::Writer;
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 const FAULT_PHASE_MS: u64 = 8000;
@@ -51,9 +57,12 @@ fn run(seed: u64, bug: Option<Bug>) -> Result<EventCounts, String> {
     let mut sim = Sim::new(seed, bug);
     (0..STORES).for_each(|number| sim.spawn(move |task| store::run(task, number)));
     (0..CLIENTS).for_each(|_| sim.spawn(client::run));
-    sim.spawn(faults::operate);
-    sim.spawn(faults::inject);
-    sim.spawn(versions::roll_out);
+    sim.spawn(links::inject);
+    if !sim.spares_masters() {
+        sim.spawn(faults::operate);
+        sim.spawn(faults::inject);
+        sim.spawn(versions::roll_out);
+    }
     sim.spawn(check_recovery);
     sim.run_until(FAULT_PHASE_MS + RECOVERY_PHASE_MS)
 }

@@ -3,16 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kvmesh_protocol::wire::{Epoch, RegionId};
-use kvmesh_protocol::{Extent, Extents, ReplicaId, StoreId};
+use kvmesh_protocol::{Extent, Extents, ReplicaId, Route};
 
 /// The unit in which memory is modelled.
 pub const CELL_BYTES: u64 = 64;
 
 /// What a run of a hundred seeds must have seen, or it proved little.
-pub const EXPECTED_EVENTS: [&str; 21] = [
+pub const EXPECTED_EVENTS: &[&str] = &[
     "acknowledged puts",
+    "calls that had all they needed",
+    "cancelled calls",
     "checked gets",
     "crashes that dropped writes",
+    "cuts between stores",
+    "cuts from one master",
+    "cuts from stores",
     "deposed leaders",
     "fenced writes",
     "gets of evicted keys",
@@ -26,6 +31,8 @@ pub const EXPECTED_EVENTS: [&str; 21] = [
     "reloads",
     "repairs",
     "rollbacks",
+    "slow links",
+    "slow stores",
     "snapshots received",
     "snapshots saved",
     "upgrades",
@@ -69,8 +76,8 @@ pub struct Region {
 pub struct Acknowledged {
     /// No version before this may be read any more.
     pub oldest: u64,
-    /// The key is pinned, and must be readable while any of these stores is a member.
-    pub kept_by: Vec<StoreId>,
+    /// The key is pinned, and must be readable while any of these stores is up.
+    pub kept_by: Vec<Route>,
 }
 
 #[derive(Default)]

@@ -8,6 +8,7 @@ use kvmesh_protocol::{
 
 use super::Bug;
 use super::host::LOST_AFTER_MS;
+use super::links::{LinkState, store_number};
 use super::oracle::{CELL_BYTES, Cell, Region, Write};
 use super::task::Task;
 
@@ -33,6 +34,7 @@ pub async fn run(mut task: Task, number: usize) {
             other => task.unexpected(&other).await,
         }
         task.count("lost stores");
+        task.note_fault(0);
         task.world().oracle.regions.remove(&region);
     }
 }
@@ -42,7 +44,7 @@ async fn serve(task: &mut Task, member: Joined, region: RegionId) {
     let mut reports = Vec::new();
     while !(task.in_fault_phase() && task.one_in(150)) {
         if task.in_fault_phase() && task.one_in(60) {
-            task.sleep_within(0..LOST_AFTER_MS * 3 / 2).await;
+            task.stall_within(0..LOST_AFTER_MS * 3 / 2).await;
         }
         let poll = Poll { member, working: Vec::new(), reports: std::mem::take(&mut reports) };
         let orders = match task.call(Request::Poll(poll)).await {
@@ -72,10 +74,12 @@ async fn copy(task: &mut Task, CopyOrder { replica, size, path }: CopyOrder) -> 
     let mut write =
         Write { replica, epoch: None, region: to.region, extents: to.extents, cells: Vec::new() };
     task.world().oracle.begin_write(&write);
-    task.sleep_within(1..60).await;
+    let link = task.world().health.link(task.id, store_number(&route));
+    task.sleep_within(if link == LinkState::Healthy { 1..60 } else { 60..200 }).await;
     let oracle = &mut task.world().oracle;
     oracle.end_write(&write);
-    let Some(cells) = oracle.read(route.region, &from, size) else { return Copied::Failed };
+    let cells = oracle.read(route.region, &from, size).filter(|_| link != LinkState::Cut);
+    let Some(cells) = cells else { return Copied::Failed };
     write.cells = cells;
     oracle.count("repairs");
     if oracle.land(&write) { Copied::InMemory } else { Copied::Failed }

@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Waker};
 use kvmesh_protocol::{MasterId, Request, Response, Status};
 
 use super::Bug;
+use super::links::Part;
 use super::oracle::EventCounts;
 use super::world::{Endpoint, Event, TaskId, Wake, World};
 
@@ -32,6 +33,10 @@ impl Sim {
         let task = Task { id, world: self.world.clone(), waits: 0, master: 1 };
         self.tasks.push(Some(Box::pin(process(task))));
         self.world.borrow_mut().after(0, Event::Wake(id, Wake { wait: 0, response: None }));
+    }
+
+    pub fn spares_masters(&self) -> bool {
+        self.world.borrow().spares_masters
     }
 
     pub fn run_until(mut self, deadline_ms: u64) -> Result<EventCounts, String> {
@@ -59,7 +64,7 @@ impl Sim {
 
 /// A process's handle on the world.
 pub struct Task {
-    id: TaskId,
+    pub id: TaskId,
     world: Rc<RefCell<World>>,
     /// Numbers its waits, so that what was meant for an earlier one is ignored.
     waits: u64,
@@ -101,6 +106,26 @@ impl Task {
         self.sleep(self.random(ms)).await;
     }
 
+    /// Stops the process for a while, which is a fault of it.
+    pub async fn stall_within(&mut self, ms: Range<u64>) {
+        let ms = self.random(ms);
+        self.note_fault(ms);
+        self.sleep(ms).await;
+    }
+
+    /// Records that this process is faulty from now, for `ms`.
+    pub fn note_fault(&self, ms: u64) {
+        let world = &mut *self.world();
+        world.health.note_fault(Part::Process(self.id), world.now_ms + ms);
+    }
+
+    /// Sends a request once, and ignores its answer.
+    pub fn send(&mut self, request: Arc<Request>) {
+        self.waits += 1;
+        let call = Event::Call(self.master, (self.id, self.waits), request);
+        self.world().transmit(Endpoint::Task(self.id), Endpoint::Master(self.master), call);
+    }
+
     pub async fn wait_for(&mut self, otherwise: &'static str, test: impl Fn(&mut World) -> bool) {
         self.world().oracle.waiting_for = otherwise;
         while !test(&mut self.world()) {
@@ -112,9 +137,7 @@ impl Task {
     pub async fn call(&mut self, request: Request) -> Response {
         let request = Arc::new(request);
         loop {
-            self.waits += 1;
-            let call = Event::Call(self.master, (self.id, self.waits), request.clone());
-            self.world().transmit(Endpoint::Task(self.id), Endpoint::Master(self.master), call);
+            self.send(request.clone());
             let hint = match self.wait(CALL_TIMEOUT_MS).await {
                 Some(Response::View(view)) => view.leader.filter(|id| *id != self.master),
                 Some(response) => return response,

@@ -51,7 +51,11 @@ pub async fn roll_out(mut task: Task) {
 impl World {
     /// The release that a new host starts with.
     pub fn any_release(&mut self) -> Release {
-        if self.in_fault_phase() && self.random.u8(..3) == 0 { Release::Old } else { Release::New }
+        if self.masters_have_faults() && self.random.u8(..3) == 0 {
+            Release::Old
+        } else {
+            Release::New
+        }
     }
 
     pub fn upgrade(&mut self, id: MasterId) {

@@ -8,6 +8,7 @@ use kvmesh_protocol::wire::codec;
 use kvmesh_protocol::{MasterId, Member, Request, Response};
 
 use super::host::{Host, HostEvent};
+use super::links::Health;
 use super::oracle::{Oracle, Write};
 use super::versions::Versions;
 use super::{Bug, FAULT_PHASE_MS};
@@ -56,6 +57,9 @@ pub struct World {
     pub bug: Option<Bug>,
     pub oracle: Oracle,
     pub versions: Versions,
+    pub health: Health,
+    /// The masters, and all messages to and from them, have no faults in this run.
+    pub spares_masters: bool,
     pub hosts: BTreeMap<MasterId, Host>,
     /// Directions in which nothing gets through.
     pub cuts: BTreeSet<(Endpoint, Endpoint)>,
@@ -78,10 +82,12 @@ impl World {
         let mut world = Self {
             now_ms: 0,
             glitch_odds: random.choice([15, 50, 200, 2000]).unwrap(),
+            spares_masters: random.u8(..4) == 0,
             random,
             bug,
             oracle: Oracle::default(),
             versions: Versions::default(),
+            health: Health::default(),
             hosts: BTreeMap::new(),
             cuts: BTreeSet::new(),
             wake: None,
@@ -97,6 +103,10 @@ impl World {
         self.now_ms < FAULT_PHASE_MS
     }
 
+    pub fn masters_have_faults(&self) -> bool {
+        self.in_fault_phase() && !self.spares_masters
+    }
+
     pub fn now(&self) -> Now {
         let monotonic = Duration::from_millis(self.now_ms);
         Now { monotonic, unix: Duration::from_secs(1 << 30) + monotonic }
@@ -108,7 +118,7 @@ impl World {
     }
 
     pub fn has_glitch(&mut self) -> bool {
-        self.in_fault_phase() && self.random.u64(..self.glitch_odds) == 0
+        self.masters_have_faults() && self.random.u64(..self.glitch_odds) == 0
     }
 
     /// How long the network or a disk takes.
