@@ -23,13 +23,20 @@ pub(crate) fn is_dialable(address: &Address) -> bool {
 pub struct MasterConfig {
     /// Where it listens for clients, stores and other masters. A lone master may ask for port 0.
     pub listen: Address,
-    /// Its id in the group. An id belongs to one data directory for ever.
+    /// Its id in `peers`. An id belongs to one data directory for ever, so a master that has
+    /// rejoined runs under the one in its directory.
     pub id: MasterId,
     /// The founding group, this master included; empty for a lone master. Once the data directory
     /// has a group, this only says where those members listen now.
     pub peers: Vec<Member>,
     /// Starts empty, and waits to be added to a running group.
     pub join: bool,
+    /// Whether a master that finds its directory empty and its group running takes a new id and
+    /// replaces the dead member at its address. Otherwise it stops.
+    pub rejoin: bool,
+    /// Whether a new cluster needs all of `peers` to answer, and not just most. Most of them being
+    /// empty does not prove that there is no cluster.
+    pub founding_needs_all: bool,
     /// Where the log and snapshots are kept. A lone master without one keeps nothing.
     pub data_dir: Option<PathBuf>,
     /// Where to serve metrics, health checks and the status page.
@@ -56,6 +63,8 @@ impl MasterConfig {
             id: 1,
             peers: Vec::new(),
             join: false,
+            rejoin: false,
+            founding_needs_all: false,
             data_dir: None,
             http: None,
             trust: Trust::default(),
@@ -64,6 +73,25 @@ impl MasterConfig {
             snapshot_after_bytes: 64 << 20,
             retained_log_bytes: 32 << 20,
         }
+    }
+
+    pub(crate) fn own_entry(&self) -> Option<&Member> {
+        self.peers.iter().find(|peer| peer.id == self.id)
+    }
+
+    /// Whether it may run on the directory of master `id`: its own, or one that it has rejoined
+    /// with, but never another peer's.
+    pub(crate) fn accepts_id(&self, id: MasterId) -> bool {
+        id == self.id
+            || (!self.join && self.peers.len() > 1 && self.peers.iter().all(|peer| peer.id != id))
+    }
+
+    /// Goes by `id` from now on, and returns its entry in `peers`.
+    pub(crate) fn take_id(&mut self, id: MasterId) -> Option<Member> {
+        let before = std::mem::replace(&mut self.id, id);
+        let own = self.peers.iter_mut().find(|peer| peer.id == before)?;
+        own.id = id;
+        Some(own.clone())
     }
 
     pub(crate) fn check(&self) -> Result<(), MasterError> {

@@ -8,8 +8,9 @@ use kvmesh_protocol::wire::{Address, ClusterId, ExposedWithoutToken};
 
 use crate::catalog::CatalogError;
 
-const REPLACE: &str = "run `kvmesh member remove` for its id, start it with a new --id, --join \
-                       and an empty --data-dir, and run `kvmesh member add`";
+const REPLACE: &str = "start it with --peers on an empty --data-dir, from which it rejoins by \
+                       itself unless --rejoin is off; or run `kvmesh member remove` for its id, \
+                       start it empty with a new --id and --join, and run `kvmesh member add`";
 
 /// Why a master did not start, or stopped by itself. Each text names the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -69,8 +70,8 @@ pub enum MasterError {
     LostData(MasterId),
     /// An operator removed this member.
     #[error(
-        "master {0} was removed from its group; delete its data directory, and use a new --id \
-         with --join to add it again"
+        "master {0} was removed from its group; to add it again, delete its data directory, and \
+         start it with --peers, or with a new --id and --join"
     )]
     Removed(MasterId),
     /// The log or a snapshot cannot be read.

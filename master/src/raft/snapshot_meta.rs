@@ -27,10 +27,17 @@ impl LoadedSnapshot {
     /// What a new master starts from. The founders start at index 1 with no entry there, so a
     /// master that joins later always needs a snapshot, from which it learns the group.
     pub fn initial(config: &MasterConfig) -> Self {
-        let meta = match config.join {
-            true => SnapshotMeta::default(),
-            false => SnapshotMeta { index: 1, term: 1, group: Group::founded_by(&config.peers) },
-        };
-        Self { meta, state: Box::new(State::new(config.settings.clone())), bytes: 0 }
+        let mut snapshot = Self::empty(config);
+        if !config.join {
+            let group = Group::founded_by(&config.peers);
+            snapshot.meta = SnapshotMeta { index: 1, term: 1, group };
+        }
+        snapshot
+    }
+
+    /// The state of a master that belongs to no group yet.
+    pub fn empty(config: &MasterConfig) -> Self {
+        let state = Box::new(State::new(config.settings.clone()));
+        Self { meta: SnapshotMeta::default(), state, bytes: 0 }
     }
 }

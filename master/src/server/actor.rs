@@ -8,17 +8,18 @@ use actix::{
 use kvmesh_protocol::Response;
 use tokio::sync::{OnceCell, oneshot};
 
+use super::bootstrap::{self, Undecided};
 use super::callers::Callers;
 use super::introduction::{Introduction, Verdict};
-use super::mailbox::{Event, Shared};
+use super::mailbox::{Event, Place, Shared};
 use super::peers::Peers;
 use super::report::{Ask, Report};
-use super::snapshots;
-use crate::MasterError;
+use super::{rejoin, snapshots};
 use crate::metrics::Timings;
-use crate::raft::{Driver, Effect, Input, Next, Node, step};
+use crate::raft::{Driver, Effect, Input, LoadedSnapshot, Next, Node, Recovered, step};
 use crate::state::Now;
 use crate::storage::{DiskWriter, Job};
+use crate::{MasterConfig, MasterError};
 
 pub(crate) struct Server {
     node: Node,
@@ -27,6 +28,7 @@ pub(crate) struct Server {
     peers: Peers,
     timings: Timings,
     shared: Arc<Shared>,
+    undecided: Option<Undecided>,
     is_scheduled: bool,
     ended: Option<oneshot::Sender<Result<(), MasterError>>>,
 }
@@ -57,9 +59,53 @@ impl Server {
             peers,
             timings,
             shared,
+            undecided: None,
             is_scheduled: false,
             ended: Some(ended),
         }
+    }
+
+    /// Keeps this master out of Raft until its peers have told it its place.
+    pub(super) fn bootstrap(&mut self, config: MasterConfig) {
+        let wake = Arc::default();
+        actix::spawn(bootstrap::run(config.clone(), Arc::clone(&wake), self.shared.clone()));
+        self.undecided = Some(Undecided { config, wake });
+    }
+
+    /// Replaces the idle node of an undecided master. The disk does its jobs in order, so the new
+    /// identity is stored before any vote or entry.
+    fn take_place(&mut self, place: Place) -> Result<(), MasterError> {
+        let Some(Undecided { mut config, .. }) = self.undecided.take() else { return Ok(()) };
+        let (identity, snapshot) = match place {
+            Place::Founder(identity) => {
+                let LoadedSnapshot { meta, mut state, .. } = LoadedSnapshot::initial(&config);
+                self.submit(Job::Initialise(identity.clone(), meta, state.snapshot()));
+                (identity, LoadedSnapshot::initial(&config))
+            }
+            Place::Replacement(identity) => {
+                tracing::warn!(
+                    configured_id = config.id,
+                    id = identity.id,
+                    "the data directory is empty and the group is running; joining it under a new id"
+                );
+                self.submit(Job::SaveIdentity(identity.clone()));
+                if let Some(own) = config.take_id(identity.id) {
+                    actix::spawn(rejoin::run(own, config.peers.clone(), self.shared.clone()));
+                }
+                (identity, LoadedSnapshot::empty(&config))
+            }
+        };
+        self.node = Node::new(&config, Recovered::new(snapshot), fastrand::u64(..))?;
+        self.peers = Peers::new(self.shared.clone(), identity, config.listen);
+        Ok(())
+    }
+
+    fn introduction(&self) -> Introduction {
+        let mut ours = self.peers.introduction(&self.node);
+        if let Some(Undecided { config, .. }) = &self.undecided {
+            ours.founders = config.peers.iter().map(|peer| peer.id).collect();
+        }
+        ours
     }
 
     /// Runs [`Self::work`] once the mailbox is empty, so that requests which arrived together share
@@ -89,7 +135,11 @@ impl Server {
 
     /// Checks the introduction of a master on a new connection, and remembers what it tells.
     fn meet(&mut self, theirs: &Introduction) -> Result<(), &'static str> {
-        match self.peers.introduction(&self.node).judge(theirs) {
+        if let Some(undecided) = &self.undecided {
+            undecided.wake.notify_one();
+            return Err("this master does not know its place in the group yet");
+        }
+        match self.introduction().judge(theirs) {
             Verdict::Accept if self.disk.is_some() => {}
             Verdict::Accept => return Err("this master keeps no log"),
             Verdict::Refuse(reason) => return Err(reason),
@@ -173,9 +223,12 @@ impl Handler<Event> for Server {
             Event::Deliver(from, messages) => {
                 messages.into_iter().for_each(|message| self.input(Input::Message(from, message)));
             }
-            Event::Introduce(answer) => _ = answer.send(self.peers.introduction(&self.node)),
+            Event::Introduce(answer) => _ = answer.send(self.introduction()),
             Event::Meet(theirs, answer) => _ = answer.send(self.meet(&theirs)),
             Event::Admit(theirs, answer) => _ = answer.send(self.peers.admit(theirs)),
+            Event::Placed(place) => {
+                self.take_place(place).unwrap_or_else(|error| self.end(Err(error)));
+            }
             Event::Disk(job) => self.submit(job),
             Event::Fail(error) => self.end(Err(error)),
         }
@@ -188,9 +241,13 @@ impl Handler<Ask> for Server {
 
     fn handle(&mut self, _: Ask, _: &mut Context<Self>) -> Self::Result {
         let (connections, open_requests) = self.callers.counts();
+        let mut health = self.node.health();
+        if self.undecided.is_some() {
+            health.not_ready = Some("waiting for the other masters; the log says which\n");
+        }
         MessageResult(Report {
             view: self.node.view(),
-            health: self.node.health(),
+            health,
             connections,
             open_requests,
             timings: self.timings.clone(),

@@ -68,11 +68,7 @@ impl Introduction {
             && self.founders.first().and(theirs.founders.first()).is_some()
         {
             return match is_outvoted {
-                true => Verdict::Stop(MasterError::Config(
-                    "a group is running that was founded by other masters than --peers names; to \
-                     add this one to it, empty --data-dir and pass --join"
-                        .into(),
-                )),
+                true => Verdict::Stop(other_founders()),
                 false => Verdict::Refuse("it was started with other --peers"),
             };
         }
@@ -89,4 +85,12 @@ impl Introduction {
             Verdict::Accept
         }
     }
+}
+
+pub(super) fn other_founders() -> MasterError {
+    MasterError::Config(
+        "a group is running that was founded by other masters than --peers names; to add this one \
+         to it, empty --data-dir and pass --join"
+            .into(),
+    )
 }

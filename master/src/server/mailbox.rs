@@ -18,7 +18,7 @@ use crate::MasterError;
 use crate::catalog::ClusterVersion;
 use crate::raft::{Input, PeerMessage, RequestId};
 use crate::state::Now;
-use crate::storage::Job;
+use crate::storage::{Identity, Job};
 
 pub(super) type CallerId = u64;
 
@@ -34,8 +34,18 @@ pub(super) enum Event {
     Meet(Introduction, oneshot::Sender<Result<(), &'static str>>),
     /// Registers a connection from a master that we have met, and asks for what will close it.
     Admit(Introduction, oneshot::Sender<Option<Arc<Notify>>>),
+    /// A master that started with an empty directory has found its place.
+    Placed(Place),
     Disk(Job),
     Fail(MasterError),
+}
+
+/// What a master with an empty directory becomes.
+pub(super) enum Place {
+    /// One of the founders, under its id in `--peers`.
+    Founder(Identity),
+    /// A new member of the running group, under an id that nobody has had.
+    Replacement(Identity),
 }
 
 impl Message for Event {

@@ -3,6 +3,7 @@
 //! The actor and every connection share one thread. Only disk writes and snapshots use others.
 
 mod actor;
+mod bootstrap;
 mod busy_poll;
 mod callers;
 mod framing;
@@ -12,10 +13,12 @@ mod mailbox;
 mod peers;
 #[cfg(test)]
 mod protocol_1_tests;
+mod rejoin;
 pub(crate) mod report;
 mod snapshots;
 mod socket;
 mod version;
+mod waiting;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -45,7 +48,9 @@ pub(crate) fn run(
     listener: TcpListener,
     on_start: impl FnOnce(Addr<Server>) -> Result<(), MasterError>,
 ) -> Result<(), MasterError> {
+    let configured_id = config.id;
     let (dir, identity, node) = recover(&mut config)?;
+    let awaits_group = !config.join && node.group().len() == 0;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(MasterError::internal)?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
@@ -68,9 +73,14 @@ pub(crate) fn run(
         let disk = dir.map(|dir| DiskWriter::start(dir, timings.sync_seconds.clone(), report));
         let (ended, end) = oneshot::channel();
         let callers = Callers::new(shared.clone(), timings.clone(), config.busy_poll);
-        let peers = Peers::new(shared.clone(), identity, config.listen);
-        let server =
+        let peers = Peers::new(shared.clone(), identity, config.listen.clone());
+        let mut server =
             Server::new(node, disk.transpose()?, callers, peers, timings, shared.clone(), ended);
+        if awaits_group && config.id == configured_id {
+            server.bootstrap(config);
+        } else if let Some(own) = config.own_entry().filter(|_| awaits_group) {
+            actix::spawn(rejoin::run(own.clone(), config.peers.clone(), shared.clone()));
+        }
         on_start(context.run(server))?;
         actix::spawn(tick(shared.clone()));
         actix::spawn(listener::accept(listener, shared));
@@ -90,6 +100,7 @@ fn recover(config: &mut MasterConfig) -> Result<(Option<DataDir>, Identity, Node
         Some(path) => DataDir::open(path, config).map(|(dir, id, rest)| (Some(dir), id, rest))?,
         None => (None, Identity::mint(config.id), Recovered::new(LoadedSnapshot::initial(config))),
     };
+    config.take_id(identity.id);
     if is_alone && recovered.snapshot.meta.group.len() > 1 {
         // The stored group has our real address, which may differ from the one that we listen on.
         config.peers.clear();

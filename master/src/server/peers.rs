@@ -178,6 +178,7 @@ async fn maintain_connection(to: Member, outbound: Arc<Outbound>, shared: Arc<Sh
 
 enum DialError {
     Unreachable,
+    /// A cause that is worth a warning.
     Refused(String),
 }
 

@@ -1,14 +1,19 @@
 //! Socket options and dialling, for connections in both directions.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
-use kvmesh_protocol::wire::Address;
-use kvmesh_protocol::wire::handshake::{Greeted, Greeter, HandshakeError};
+use kvmesh_protocol::wire::handshake::{Greeted, Greeter, HandshakeError, Role};
+use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec};
+use kvmesh_protocol::{Call, Reply, Request, Response};
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
 
+use super::framing::{Budget, Inbound, write_one};
+
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// TCP keepalive probes are this far apart, so that a connection to a vanished host ends.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
@@ -21,6 +26,20 @@ pub(super) async fn dial(
     set_options(&stream)?;
     let greeted = greeter.call_async(&mut stream).await?;
     Ok((stream, greeted))
+}
+
+/// Asks another master as a client would, over a connection of its own.
+pub(super) async fn call(address: &Address, trust: &Trust, request: Request) -> Option<Response> {
+    let exchange = async {
+        let greeter = Greeter::new(trust.clone(), Role::Client, Incarnation::mint());
+        let (mut stream, greeted) = dial(address, &greeter).await.ok()?;
+        let call = Call { id: 0, request: Arc::new(request) };
+        write_one(&mut stream, greeted.version, &call).await.ok()?;
+        let mut frames = Default::default();
+        Inbound::new(stream, &Budget::default()).receive(&mut frames).await.ok()?;
+        codec::decode(frames.front()?).ok().map(|reply: Reply| reply.response)
+    };
+    tokio::time::timeout(CALL_TIMEOUT, exchange).await.ok()?
 }
 
 pub(super) fn set_options(stream: &TcpStream) -> io::Result<()> {

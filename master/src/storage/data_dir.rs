@@ -89,9 +89,9 @@ impl DataDir {
         }
         let identity = match dir.value::<Identity>(IDENTITY)? {
             Some(identity) => identity,
-            None => dir.initialise(config)?,
+            None => dir.create(config)?,
         };
-        if identity.id != config.id {
+        if !config.accepts_id(identity.id) {
             return Err(MasterError::OtherMember { dir: dir.path, owner: identity.id });
         }
         let mut recovered = Recovered::new(dir.read_snapshot()?);
@@ -146,16 +146,31 @@ impl DataDir {
         })
     }
 
-    fn initialise(&self, config: &MasterConfig) -> Result<Identity, MasterError> {
-        let LoadedSnapshot { meta, mut state, .. } = LoadedSnapshot::initial(config);
+    fn create(&self, config: &MasterConfig) -> Result<Identity, MasterError> {
+        // One of several founds nothing until it has asked the others.
+        let LoadedSnapshot { meta, mut state, .. } = match config.peers.len() {
+            0 | 1 => LoadedSnapshot::initial(config),
+            _ => LoadedSnapshot::empty(config),
+        };
         let parent = fs::canonicalize(self.path.join("..")).map_err(|cause| self.failed(cause))?;
         // Nothing can be done about a parent that we may not read.
         _ = sync_directory(&parent);
-        self.save_snapshot(&meta, state.snapshot(), || false)?;
-        let (identity, mut batch) = (Identity::mint(config.id), LogBatch::default());
+        let identity = Identity::mint(config.id);
+        self.initialise(&identity, &meta, state.snapshot()).map(|()| identity)
+    }
+
+    /// Sets the identity and the first snapshot of a directory that has no log yet, in one step.
+    pub(super) fn initialise(
+        &self,
+        identity: &Identity,
+        meta: &SnapshotMeta,
+        chunks: impl Iterator<Item = Vec<u8>>,
+    ) -> Result<(), MasterError> {
+        self.save_snapshot(meta, chunks, || false)?;
+        let mut batch = LogBatch::default();
         put(&mut batch, SNAPSHOT, &meta.index);
-        put(&mut batch, IDENTITY, &identity);
-        self.write(batch).map(|()| identity)
+        put(&mut batch, IDENTITY, identity);
+        self.write(batch)
     }
 
     /// Writes and syncs a snapshot, which [`Self::compact`] can then make current. Returns its

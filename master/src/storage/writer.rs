@@ -27,6 +27,8 @@ type Outcome = Result<Input, MasterError>;
 pub(crate) enum Job {
     Log(DiskWork),
     SaveIdentity(Identity),
+    /// Makes an empty directory a founder's.
+    Initialise(Identity, SnapshotMeta, Snapshot),
     Save(SnapshotMeta, Snapshot),
     /// Reads a leader's snapshot from this connection, in place of any that is being read.
     Receive {
@@ -155,6 +157,10 @@ impl Writer {
             })?,
             Job::SaveIdentity(identity) => {
                 self.shared.dir.save_identity(&identity)?;
+            }
+            Job::Initialise(identity, meta, chunks) => {
+                self.shared.dir.initialise(&identity, &meta, chunks)?;
+                self.delete_obsolete(meta.index)?;
             }
             Job::Save(meta, chunks) => self.spawn_helper(move |it| {
                 let bytes = it.dir.save_snapshot(&meta, chunks, || it.is_stopping())?;

@@ -21,7 +21,10 @@ pub struct Args {
     /// Where to listen [default: its own address in --peers, or 127.0.0.1:7460]
     #[arg(long, env = "KVMESH_LISTEN", value_name = "ADDR")]
     listen: Option<Address>,
-    /// Its id in the group
+    /// Its own address in --peers, in place of --id; a new cluster then waits for all its peers
+    #[arg(long, env = "KVMESH_ADVERTISE", value_name = "ADDR")]
+    advertise: Option<Address>,
+    /// Its id in --peers
     #[arg(long, env = "KVMESH_ID", value_name = "N")]
     id: Option<MasterId>,
     /// The masters of the group, this one included: 1=ADDR,2=ADDR,3=ADDR
@@ -32,6 +35,9 @@ pub struct Args {
     #[arg(long, env = "KVMESH_JOIN", value_name = "BOOL", value_parser = parse_switch)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     join: Option<bool>,
+    /// After losing its data, take a new id and replace itself in the group [default: true]
+    #[arg(long, env = "KVMESH_REJOIN", value_name = "BOOL", value_parser = parse_switch)]
+    rejoin: Option<bool>,
     #[command(flatten)]
     catalog: CatalogArgs,
     #[command(flatten)]
@@ -138,9 +144,18 @@ pub fn parse_member(text: &str) -> Result<Member> {
 
 pub fn run(args: Args) -> Result<()> {
     let join = args.join.unwrap_or(false);
-    let id = match args.id {
+    // A settings file that is shared with a store may have that store's address.
+    let advertised = args.advertise.filter(|_| args.id.is_none() && !args.peers.is_empty());
+    let own_entry = advertised.as_ref().map(|own| {
+        let entry = args.peers.iter().find(|peer| peer.address == *own);
+        entry.ok_or_else(|| usage(format!("--advertise {own} is not in --peers; spell both alike")))
+    });
+    let id = match args.id.or(own_entry.transpose()?.map(|entry| entry.id)) {
         None if join || args.peers.len() > 1 => {
-            return Err(usage("a member of a group must be told which it is; pass --id"));
+            return Err(usage(
+                "a member of a group must be told which it is; pass --id, or its address in \
+                 --peers as --advertise",
+            ));
         }
         id => id.or(args.peers.first().map(|peer| peer.id)).unwrap_or(1),
     };
@@ -148,6 +163,8 @@ pub fn run(args: Args) -> Result<()> {
     let listen = args.listen.or(among_peers).unwrap_or(DEFAULT_MASTER.parse()?);
     let mut config = args.catalog.config(listen, args.trust.read()?)?;
     (config.id, config.peers, config.join) = (id, args.peers, join);
+    config.rejoin = args.rejoin.unwrap_or(true);
+    config.founding_needs_all = advertised.is_some();
 
     let stop = Stop::listen()?;
     let (master, description) = start(config)?;
