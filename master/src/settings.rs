@@ -32,12 +32,15 @@ impl EvictionPolicy {
 pub struct Settings {
     /// A store that is silent for this long gets no new replicas.
     pub suspect_after: Duration,
-    /// A store that is silent for this long is lost, with the replicas in its memory.
+    /// A store that is silent for this long is away: its replicas are no longer counted on. Below
+    /// cluster version 3, those in its memory are lost.
     pub lost_after: Duration,
     /// A writer that is silent for this long is given up.
     pub writer_timeout: Duration,
     /// How long the catalog keeps the contents of a disk whose store is away.
     pub disk_kept_for: Duration,
+    /// How long the catalog keeps the contents of the memory of a store that is away.
+    pub memory_kept_for: Duration,
     /// Which objects leave first.
     pub eviction: EvictionPolicy,
     /// The share of the pool, from 0 to 1, that holds may cover.
@@ -66,6 +69,7 @@ impl Default for Settings {
             lost_after: Duration::from_secs(10),
             writer_timeout: Duration::from_secs(5),
             disk_kept_for: Duration::from_secs(24 * 60 * 60),
+            memory_kept_for: Duration::from_secs(60 * 60),
             eviction: EvictionPolicy::Default,
             hold_share: 0.5,
             repair_bytes_per_second: 512 << 20,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, Keys,
     List, Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus,
-    ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Status, StoreChange,
+    ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Return, Status, StoreChange,
     StoreId, Traffic,
 };
 
@@ -72,6 +72,21 @@ pub enum Request {
     /// What a client has moved since it last said so, for [`Status::counters`]. Answered by
     /// [`Response::Done`].
     Moved(Vec<Traffic>),
+    /// Answered by [`Response::Joined`].
+    Return(Return),
+    /// Like [`Request::Leave`], from a store whose memory outlives it: the replicas there are kept
+    /// for its return too.
+    Suspend(Joined),
+}
+
+impl Request {
+    /// What a store offers, if it asks to join or to return.
+    pub fn offer(&self) -> Option<&Join> {
+        match self {
+            Self::Join(join) | Self::Return(Return { join, .. }) => Some(join),
+            _ => None,
+        }
+    }
 }
 
 /// What one master knows of its group.

@@ -49,10 +49,33 @@ pub struct Join {
     pub host: String,
     /// Wider failure domains (`rack`, `zone`) and whatever else the operator set.
     pub labels: BTreeMap<String, String>,
-    /// Its memory, none of which was offered before.
+    /// Its memory, none of which was offered before, except in a [`Return`].
     pub segments: Vec<SegmentOffer>,
     /// Its disks.
     pub disks: Vec<DiskOffer>,
+}
+
+/// Asks to become a store again, with memory that still has its contents. Answered by [`Joined`]
+/// with a new id, or refused as an unknown store if the catalog has forgotten that memory.
+///
+/// The store vouches that no copy which it was ordered to make earlier can still write to the
+/// memory, and that its fences cover the writers of every earlier run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Return {
+    /// What it lends now.
+    pub join: Join,
+    /// When the memory was last in the cluster.
+    pub from: Earlier,
+}
+
+/// The registration that a [`Return`] continues.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Earlier {
+    /// This process had it, and still has all its segments.
+    Joined(Joined),
+    /// An earlier process had it, and the first segment outlived that process. These are the
+    /// incarnations that may have offered the segment, each with the region that it used.
+    Runs(Vec<(Incarnation, RegionId)>),
 }
 
 /// A store's identity in the cluster that it has joined.

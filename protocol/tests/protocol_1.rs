@@ -13,6 +13,7 @@ fn messages_keep_the_bytes_of_protocol_1() {
         .check::<Absence>("Absence")
         .check::<Copied>("Copied")
         .check::<CopyPath>("CopyPath")
+        .check::<Earlier>("Earlier")
         .check::<Edit>("Edit")
         .check::<Edited>("Edited")
         .check::<Found>("Found")

@@ -76,7 +76,7 @@ fn no_call_fails_and_nothing_is_lost_in_a_rolling_upgrade() {
 
     println!("the version is raised, under old clients and an old store");
     cluster.restart_master(2, New, &[]);
-    wait_until("version 2", || cluster_version(&cluster) == 2);
+    wait_until("version 3", || cluster_version(&cluster) == 3);
     cluster.lead(1);
     cluster.drain_and_restart_store(2, New);
 
@@ -85,7 +85,7 @@ fn no_call_fails_and_nothing_is_lost_in_a_rolling_upgrade() {
     let mut old = cluster.spawn_master(0, Old, &[]);
     assert_eq!(old.wait().code(), Some(1));
     let log = old.log();
-    assert!(log.contains("format version 2") && log.contains("or a later one"), "{log}");
+    assert!(log.contains("format version 3") && log.contains("or a later one"), "{log}");
     cluster.start_master(0, New, &[]);
     cluster.lead(0);
     wait_until("repair", || cluster.run(Old, &["status"])["under_replicated"] == 0);

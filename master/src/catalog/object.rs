@@ -26,7 +26,7 @@ const _: () = assert!(size_of::<Option<Object>>() <= 48);
 pub enum Availability {
     InMemory,
     OnDisk,
-    /// Its only replica is on a disk whose store may come back.
+    /// Its replicas are all with stores that may come back.
     Away,
     /// It is logically deleted, and awaits garbage collection.
     Gone(Absence),

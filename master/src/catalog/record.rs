@@ -174,7 +174,8 @@ pub enum Record {
     NamespaceClosed(NamespaceId),
     StoreJoined(Arc<Registration>),
     StoreDraining(StoreId),
-    /// Its segments, quarantines and copies are gone, and its disks are away.
+    /// Its segments, quarantines and copies are gone, and its disks are away. It may have been
+    /// away itself.
     StoreGone(StoreId),
     /// The incarnation of a store that is gone may not join again.
     StoreBanned(StoreId),
@@ -192,6 +193,20 @@ pub enum Record {
     },
     /// Every member supports this cluster version, so its records may follow.
     VersionRaised(ClusterVersion),
+    /// Its copies end. Its segments keep their replicas, reservations and quarantines, but are
+    /// neither read nor written.
+    StoreAway {
+        store: StoreId,
+        since: UnixMs,
+        /// It said that it was stopping, and did not just fall silent.
+        stopped: bool,
+    },
+    /// A store that was away joins under a new id. The segments whose medium ids `registration`
+    /// repeats come back as they are, and its other old ones are gone.
+    StoreReturned {
+        from: StoreId,
+        registration: Arc<Registration>,
+    },
 }
 
 impl Record {
@@ -224,6 +239,7 @@ impl Record {
             | Self::CopyStarted(..)
             | Self::CopyEnded { .. } => ClusterVersion::FIRST,
             Self::VersionRaised(_) => ClusterVersion(2),
+            Self::StoreAway { .. } | Self::StoreReturned { .. } => ClusterVersion::AWAY_STORES,
         }
     }
 }

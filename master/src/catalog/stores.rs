@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::free_space::FreeSpace;
 use super::record::{CopyJob, Registration};
 use super::types::{
-    DiskId, Extent, Incarnation, MediumId, RegionId, ReplicaId, StoreId, Tier, WriterId,
+    DiskId, Extent, Incarnation, MediumId, RegionId, ReplicaId, SegmentOffer, StoreId, Tier,
+    UnixMs, WriterId,
 };
 use super::usage::Usage;
 use crate::eviction::Slot;
@@ -28,9 +29,17 @@ pub struct Segment {
     pub tier: Tier,
     pub space: FreeSpace,
     pub usage: Usage,
+    /// The objects that have no other replica, and their sizes added up.
+    pub sole_objects: u64,
+    pub sole_bytes: u64,
 }
 
 impl Segment {
+    pub fn new(store: StoreId, &SegmentOffer { region, tier, bytes }: &SegmentOffer) -> Self {
+        let (space, usage) = (FreeSpace::new(bytes), Usage::default());
+        Self { store, region, tier, space, usage, sole_objects: 0, sole_bytes: 0 }
+    }
+
     /// The free bytes that evicting everything evictable would leave.
     pub fn max_free(&self) -> u64 {
         self.space.capacity() - self.usage.unevictable()
@@ -67,15 +76,27 @@ impl Disk {
     }
 }
 
+/// Extents that an ended epoch may still write to.
+pub type Quarantines = BTreeMap<WriterId, Vec<(MediumId, Extent)>>;
+
 pub struct Store {
     pub registration: Arc<Registration>,
     pub draining: bool,
-    /// Extents that an ended epoch may still write to.
-    pub quarantines: BTreeMap<WriterId, Vec<(MediumId, Extent)>>,
+    pub quarantines: Quarantines,
     /// By the id of the replica that each makes.
     pub copies: BTreeMap<ReplicaId, CopyJob>,
     pub demotions: CopyLoad,
     pub promotions: CopyLoad,
+}
+
+/// A store that is silent or stopped, and may return with its memory.
+pub struct AwayStore {
+    pub registration: Arc<Registration>,
+    pub draining: bool,
+    pub quarantines: Quarantines,
+    pub since: UnixMs,
+    /// It said that it was stopping, and did not just fall silent.
+    pub stopped: bool,
 }
 
 /// What is remembered of a store that left, to recognise its delayed joins and polls.

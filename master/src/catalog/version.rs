@@ -17,8 +17,10 @@ pub struct ClusterVersion(pub u16);
 impl ClusterVersion {
     /// What the first release reads and writes. Every cluster starts here.
     pub const FIRST: Self = Self(1);
+    /// The first at which a store can be away, and return with its memory.
+    pub const AWAY_STORES: Self = Self(3);
     /// The highest that this release supports.
-    pub const LATEST: Self = Self(2);
+    pub const LATEST: Self = Self(3);
 
     /// Decodes a list from a [`ListEncoder`], and returns it with the version that it was written
     /// at. `name` is what errors call it.

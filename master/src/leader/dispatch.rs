@@ -113,6 +113,7 @@ impl Leader {
                 parts.tiering.expire(cx);
             }
             let has_more = parts.holds.expire_step(cx) | parts.gc.step(cx, &mut parts.reclaimer);
+            let has_more = has_more | cx.stats.away.step(cx.catalog, cx.now, cx.unix_ms);
             let (repair, mut movers) = parts.repair();
             has_more | repair.step(cx, &mut movers)
         });
@@ -241,6 +242,8 @@ fn route(
         Request::Poll(poll) => return polls::poll(cx, parts, id, poll).map(|()| None),
         Request::CheckDisk(check) => (polls::check_disk(cx, check), Replicated),
         Request::Leave(store) => (stores::leave(cx, parts, *store), Replicated),
+        Request::Return(request) => (stores::come_back(cx, parts, request), Replicated),
+        Request::Suspend(store) => (stores::suspend(cx, parts, *store), Replicated),
         Request::Moved(traffic) => {
             (cx.stats.count_traffic(traffic).map(|()| Response::Done), Local)
         }

@@ -103,7 +103,8 @@ fn collect(cx: &mut Context, reclaimer: &mut Reclaimer, slot: Slot) -> bool {
         reclaimer.drop_object(cx, slot, why);
         return true;
     }
-    let gone: Vec<_> = object.replicas.media().filter(|&at| !cx.catalog.has_medium(at)).collect();
+    let gone = object.replicas.media().filter(|&at| !cx.catalog.remembers_medium(at));
+    let gone: Vec<_> = gone.collect();
     gone.iter().for_each(|&medium| cx.decide(Record::ReplicaDropped(slot, medium)));
     !gone.is_empty()
 }

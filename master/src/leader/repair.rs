@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::context::{Context, TIMER_PERIOD};
+use super::context::{Context, TIMER_PERIOD, millis};
 use super::placement::{Placement, PlacementRequest, Site};
 use super::reclaim::{Budget, Reclaimer};
 use super::routes::{data_extents, own_extents, route};
 use super::tiering::Tiering;
-use crate::catalog::Availability;
 use crate::catalog::record::{CopyJob, Record, Replica};
 use crate::catalog::types::{CopyPath, MediumId, StoreId};
+use crate::catalog::{Availability, Object, footprint};
 use crate::eviction::Slot;
 
 /// The most slots that one step of a drain scans.
@@ -33,6 +33,15 @@ const BURST: Duration = Duration::from_millis(100);
 
 /// The pause between two scans, after which failed and blocked objects are tried again.
 const PAUSE: Duration = Duration::from_millis(200);
+
+/// For this many times `lost_after`, a store that is away is expected back, and repair evicts
+/// nothing for its replicas. Otherwise a rolling restart of a full pool would evict a store's worth
+/// of objects at each step. By default that is 1 minute after silence, and 10 after a stop.
+const SILENT_PATIENCE: u32 = 6;
+const STOPPED_PATIENCE: u32 = 60;
+
+/// Meanwhile repair leaves 1/8 of each segment free, so that it makes no put evict either.
+const SPARE_DIVISOR: u64 = 8;
 
 #[derive(Default)]
 struct Scan {
@@ -94,7 +103,7 @@ impl Repair {
         self.repair.go_on_if(progressed, now)
     }
 
-    /// Tries some of the objects on draining stores. True if it can go on at once.
+    /// Tries some of the objects on stores that are draining or away. True if it can go on at once.
     fn drain_step(&mut self, cx: &mut Context, movers: &mut Movers) -> bool {
         let now = cx.now;
         if now < self.drain.resume_at {
@@ -106,13 +115,18 @@ impl Repair {
         let media =
             draining.flat_map(|it| it.registration.segments.iter().chain(&it.registration.disks));
         let media: BTreeSet<MediumId> = media.copied().collect();
+        let any_away = cx.stats.away.repairable(cx.catalog) > 0;
         let (mut tried, mut progressed) = (0, false);
         for slot in (self.drain.next..).take(STEP_SLOTS) {
-            if media.is_empty() || slot >= cx.catalog.objects().end() {
+            if media.is_empty() && !any_away || slot >= cx.catalog.objects().end() {
                 return self.drain.end(now);
             }
-            let object = cx.catalog.objects().get(slot);
-            if object.is_some_and(|object| object.replicas.media().any(|at| media.contains(&at))) {
+            let needs_moving = |object: &Object| {
+                object.replicas.media().any(|at| media.contains(&at))
+                    || away_media(cx, object).next().is_some()
+                        && cx.catalog.live_in_memory(object).next().is_some()
+            };
+            if cx.catalog.objects().get(slot).is_some_and(needs_moving) {
                 if !self.may_pull(cx) {
                     return false;
                 }
@@ -142,21 +156,30 @@ impl Repair {
                 && movers.tiering.promote_into_free_space(cx, movers.reclaimer, slot);
         }
         let staying = cx.catalog.live_in_memory(object).filter(|it| !leaving.contains(&it.medium));
-        let sites: Vec<Site> = staying.map(|replica| site_of(cx, &replica)).collect();
-        if sites.len() < object.wanted.into() {
-            return self.may_pull(cx) && self.pull(cx, movers, slot, &sites).is_some();
+        let (staying, sites): (Vec<MediumId>, Vec<Site>) =
+            staying.map(|replica| (replica.medium, site_of(cx, &replica))).unzip();
+        let wanted = usize::from(object.wanted);
+        if sites.len() < wanted {
+            let expected = away_media(cx, object).filter(|&at| is_expected_back(cx, at)).count();
+            let evicts = sites.len() + expected < wanted;
+            return self.may_pull(cx) && self.pull(cx, movers, slot, &sites, evicts).is_some();
         }
-        leaving.iter().for_each(|&medium| cx.decide(Record::ReplicaDropped(slot, medium)));
-        !leaving.is_empty()
+        // There is one too many if a store returned while its replica was being made again.
+        let surplus = staying.into_iter().skip(wanted.max(1));
+        let unneeded: Vec<_> =
+            leaving.into_iter().chain(away_media(cx, object)).chain(surplus).collect();
+        unneeded.iter().for_each(|&medium| cx.decide(Record::ReplicaDropped(slot, medium)));
+        !unneeded.is_empty()
     }
 
-    /// Orders one more replica beside those at `sites`, evicting for it as a put would.
+    /// Orders one more replica beside those at `sites`. If it `evicts`, it does so as a put would.
     fn pull(
         &mut self,
         cx: &mut Context,
         movers: &mut Movers,
         slot: Slot,
         sites: &[Site],
+        evicts: bool,
     ) -> Option<()> {
         let object = cx.catalog.object(slot);
         let size = object.size;
@@ -164,7 +187,13 @@ impl Repair {
         let sources: Vec<Replica> = heard.map(|replica| replica.into_owned()).collect();
         let source = cx.rng.choice(sources)?;
         let to = movers.placement.choose(cx, &PlacementRequest::for_repair(size), sites)?;
-        movers.reclaimer.free_memory(cx, to.medium, size, &mut Budget::default()).then_some(())?;
+        let fits = if evicts {
+            movers.reclaimer.free_memory(cx, to.medium, size, &mut Budget::default())
+        } else {
+            let (space, bytes) = (&cx.catalog.segments()[&to.medium].space, footprint(size));
+            space.fits(bytes) && space.free() - bytes >= space.capacity() / SPARE_DIVISOR
+        };
+        fits.then_some(())?;
         // It may just have been evicted along with a sibling.
         cx.catalog.owner(slot, source.id())?;
         let (route, from) = (route(cx, source.medium)?, data_extents(&source, size));
@@ -184,6 +213,17 @@ impl Repair {
             && cx.catalog.pulls().copies < MAX_PULLS
             && cx.catalog.pulls().bytes <= most_bytes
     }
+}
+
+fn away_media(cx: &Context, object: &Object) -> impl Iterator<Item = MediumId> {
+    object.replicas.media().filter(|at| cx.catalog.away_segments().contains_key(at))
+}
+
+fn is_expected_back(cx: &Context, away: MediumId) -> bool {
+    let store = &cx.catalog.away_stores()[&cx.catalog.away_segments()[&away].store];
+    let patience = if store.stopped { STOPPED_PATIENCE } else { SILENT_PATIENCE };
+    cx.unix_ms.saturating_sub(store.since.get())
+        < millis(cx.settings.lost_after.saturating_mul(patience))
 }
 
 fn is_leaving(cx: &Context, medium: MediumId) -> bool {

@@ -44,7 +44,7 @@ fn metrics_count_what_happened_and_keep_names_as_text() {
     let text = await_answer(group.master(1), "/metrics", 200, "kvmesh_cluster_objects 30\n");
     for line in [
         "kvmesh_raft_is_leader 1\n",
-        "kvmesh_cluster_version 2\n",
+        "kvmesh_cluster_version 3\n",
         "kvmesh_cluster_puts_total 30\n",
         "kvmesh_cluster_hits_total 30\n",
         "kvmesh_cluster_misses_total{reason=\"unknown\"} 10\n",

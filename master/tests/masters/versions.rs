@@ -19,7 +19,7 @@ fn version(caller: &mut Caller) -> u16 {
 }
 
 fn await_raise(caller: &mut Caller) {
-    eventually("the version is raised", || (version(caller) == 2).then_some(()));
+    eventually("the version is raised", || (version(caller) == 3).then_some(()));
 }
 
 fn restart_with(group: &mut Group, id: MasterId, cap: Option<NonZeroU16>) {
@@ -33,7 +33,7 @@ fn the_version_rises_only_while_every_member_runs_and_supports_it() {
     let mut caller = group.caller();
     caller.add_store();
     caller.put(0..50);
-    // Master 3 supports version 2 for a while, and is then down for a rollback.
+    // Master 3 supports the latest version for a while, and is then down for a rollback.
     restart_with(&mut group, 3, None);
     restart_with(&mut group, 1, None);
     caller.change(MemberChange::Transfer(1)).unwrap();
@@ -58,7 +58,7 @@ fn a_new_cluster_has_the_latest_version_and_refuses_a_member_that_does_not() {
     let joiner = group.start_joiner();
     restart_with(&mut group, joiner.id, CAPPED);
     let refusal = caller.change(MemberChange::Add(joiner.clone())).unwrap_err();
-    assert!(refusal.contains("has version 2 and master 4 supports only 1"), "{refusal}");
+    assert!(refusal.contains("has version 3 and master 4 supports only 1"), "{refusal}");
     restart_with(&mut group, joiner.id, None);
     caller.change(MemberChange::Add(joiner)).unwrap();
     caller.await_members(&[1, 2, 3, 4]);

@@ -45,7 +45,7 @@ impl Catalog {
         let mut recount = Recount::default();
         self.recount_objects(&mut recount)?;
         self.recount_writes(&mut recount)?;
-        for (medium, segment) in &self.segments {
+        for (medium, segment) in self.segments.iter().chain(&self.away_segments) {
             let usage = recount.media.remove(medium).unwrap_or_default();
             compare("a segment's usage", segment.usage, usage)?;
             let capacity = segment.space.capacity();
@@ -126,10 +126,12 @@ impl Catalog {
                 let (usage, bytes) = recount.replica(&job.target, job.size)?;
                 usage.reserved += bytes;
             }
-            for &(medium, extent) in store.quarantines.values().flatten() {
-                recount.media.entry(medium).or_default().quarantined += extent.length;
-                recount.extents.entry(medium).or_default().push(extent);
-            }
+        }
+        let present = self.stores.values().map(|store| &store.quarantines);
+        let quarantines = present.chain(self.away_stores.values().map(|store| &store.quarantines));
+        for &(medium, extent) in quarantines.flat_map(BTreeMap::values).flatten() {
+            recount.media.entry(medium).or_default().quarantined += extent.length;
+            recount.extents.entry(medium).or_default().push(extent);
         }
         let copies = self.stores.values().map(|store| store.copies.len()).sum();
         compare("sources of copies", self.copy_sources.len(), copies)?;

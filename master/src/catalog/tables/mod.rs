@@ -2,6 +2,7 @@
 //! one table each, so nothing outside can change replicated state except through a record.
 
 mod audit;
+mod away;
 mod copies;
 mod objects;
 pub mod snapshot;
@@ -19,7 +20,7 @@ use super::namespaces::Namespaces;
 use super::object::Object;
 use super::object_table::ObjectTable;
 use super::record::Record;
-use super::stores::{CopyLoad, Departed, Disk, Segment, Store};
+use super::stores::{AwayStore, CopyLoad, Departed, Disk, Segment, Store};
 use super::types::{Absence, ClusterId, MediumId, ReplicaId, StoreId, UnixMs, WriterId};
 use super::version::ClusterVersion;
 use super::writers::{NewObjects, Write, WriterState};
@@ -53,6 +54,8 @@ pub struct Catalog {
     writers: BTreeMap<WriterId, WriterState>,
     stores: BTreeMap<StoreId, Store>,
     segments: BTreeMap<MediumId, Segment>,
+    away_stores: BTreeMap<StoreId, AwayStore>,
+    away_segments: BTreeMap<MediumId, Segment>,
     disks: BTreeMap<MediumId, Disk>,
     departed: VecDeque<Departed>,
 
@@ -90,6 +93,8 @@ impl Catalog {
             writers: BTreeMap::new(),
             stores: BTreeMap::new(),
             segments: BTreeMap::new(),
+            away_stores: BTreeMap::new(),
+            away_segments: BTreeMap::new(),
             disks: BTreeMap::new(),
             departed: VecDeque::new(),
             memory_bytes: 0,
@@ -164,6 +169,8 @@ impl Catalog {
                 self.store_mut(store).map(|it| it.draining = true)
             }
             Record::StoreGone(store) => self.remove_store(store),
+            Record::StoreAway { store, since, stopped } => self.send_away(store, since, stopped),
+            Record::StoreReturned { from, registration } => self.take_back(from, registration),
             Record::StoreBanned(store) => {
                 let departed = self.departed.iter_mut().find(|departed| departed.store == store);
                 need(departed, "a store is banned before it is gone").map(|it| it.banned = true)
@@ -231,6 +238,16 @@ impl Catalog {
         &self.segments
     }
 
+    /// The stores that may return with their memory. They are not among [`Self::stores`].
+    pub fn away_stores(&self) -> &BTreeMap<StoreId, AwayStore> {
+        &self.away_stores
+    }
+
+    /// Their segments, which are not among [`Self::segments`].
+    pub fn away_segments(&self) -> &BTreeMap<MediumId, Segment> {
+        &self.away_segments
+    }
+
     pub fn disks(&self) -> &BTreeMap<MediumId, Disk> {
         &self.disks
     }
@@ -245,7 +262,7 @@ impl Catalog {
         self.topology
     }
 
-    /// The capacity of all segments.
+    /// The capacity of all segments, except those that are away.
     pub fn memory_bytes(&self) -> u64 {
         self.memory_bytes
     }

@@ -39,18 +39,23 @@ impl Catalog {
         }
         match object.replicas.on_disk().and_then(|replica| self.disks.get(&replica.medium)) {
             Some(disk) if disk.present => Availability::OnDisk,
-            Some(_) => Availability::Away,
-            None => Availability::Gone(Absence::Lost),
+            _ if object.replicas.media().any(|at| self.remembers_medium(at)) => Availability::Away,
+            _ => Availability::Gone(Absence::Lost),
         }
     }
 
-    /// An object's replicas in segments that still exist.
+    /// An object's replicas in segments that are neither gone nor away.
     pub fn live_in_memory<'a>(&self, object: &'a Object) -> impl Iterator<Item = Cow<'a, Replica>> {
         object.replicas.in_memory().filter(|replica| self.segments.contains_key(&replica.medium))
     }
 
     pub fn has_medium(&self, medium: MediumId) -> bool {
         self.segments.contains_key(&medium) || self.disks.contains_key(&medium)
+    }
+
+    /// Like [`Self::has_medium`], and also true for a segment that is away.
+    pub fn remembers_medium(&self, medium: MediumId) -> bool {
+        self.has_medium(medium) || self.away_segments.contains_key(&medium)
     }
 
     /// The object in `slot`, if it has this replica on a medium that still exists.
@@ -196,7 +201,8 @@ impl Catalog {
             usage.tally(Sign::Plus, bytes, pin, new.protects());
         };
         for medium in object.replicas.media() {
-            if let Some(segment) = self.segments.get_mut(&medium) {
+            let present = self.segments.get_mut(&medium);
+            if let Some(segment) = present.or_else(|| self.away_segments.get_mut(&medium)) {
                 shift(&mut segment.usage, footprint(size));
             } else if let Some(disk) = self.disks.get_mut(&medium) {
                 shift(&mut disk.usage, disk_footprint(size));
@@ -214,9 +220,15 @@ impl Catalog {
         let object = self.objects.get(slot).expect("only objects are tallied");
         let (&Object { size, wanted, pin, .. }, mark) = (object, self.marks[slot]);
         let in_memory = object.replicas.in_memory().count();
+        let is_sole = object.replicas.media().nth(1).is_none();
         for medium in object.replicas.media() {
-            if let Some(segment) = self.segments.get_mut(&medium) {
+            let present = self.segments.get_mut(&medium);
+            if let Some(segment) = present.or_else(|| self.away_segments.get_mut(&medium)) {
                 segment.usage.tally(sign, footprint(size), pin, mark.protects());
+                if is_sole {
+                    sign.shift(&mut segment.sole_objects, 1);
+                    sign.shift(&mut segment.sole_bytes, size);
+                }
             } else if let Some(disk) = self.disks.get_mut(&medium) {
                 disk.usage.tally(sign, disk_footprint(size), pin, mark.protects());
                 if in_memory == 0 {

@@ -12,8 +12,8 @@ use twox_hash::XxHash3_64;
 use super::{Catalog, LastIds, Space};
 use crate::catalog::error::{CatalogError, require};
 use crate::catalog::object::Object;
-use crate::catalog::record::{Record, ReplicaList};
-use crate::catalog::stores::{Departed, Disk};
+use crate::catalog::record::{Record, Registration, ReplicaList};
+use crate::catalog::stores::{AwayStore, Departed, Disk, Quarantines};
 use crate::catalog::types::{DiskId, Extent, MediumId, Pin, StoreId, UnixMs, WriterId};
 use crate::catalog::version::{ClusterVersion, ListEncoder};
 use crate::catalog::writers::Write;
@@ -42,6 +42,12 @@ enum Piece {
     Object(SavedObject),
     Eviction(#[serde(with = "serde_bytes")] Vec<u8>),
     End,
+    AwayStore {
+        registration: Arc<Registration>,
+        draining: bool,
+        since: UnixMs,
+        stopped: bool,
+    },
 }
 
 impl Piece {
@@ -57,6 +63,7 @@ impl Piece {
             | Self::Object(_)
             | Self::Eviction(_)
             | Self::End => ClusterVersion::FIRST,
+            Self::AwayStore { .. } => ClusterVersion::AWAY_STORES,
         }
     }
 }
@@ -74,6 +81,12 @@ struct SavedObject {
     replicas: ReplicaList,
 }
 
+fn quarantine_pieces(store: StoreId, quarantines: &Quarantines) -> impl Iterator<Item = Piece> {
+    quarantines.iter().flat_map(move |(&writer, extents)| {
+        extents.iter().map(move |&(at, run)| Piece::Quarantine(store, writer, at, run))
+    })
+}
+
 /// Everything but the objects, in an order in which it can be loaded.
 fn small_pieces(catalog: &Catalog) -> Vec<Piece> {
     let mut pieces = vec![Piece::Head { last_ids: catalog.last_ids, slots: catalog.objects.end() }];
@@ -86,11 +99,15 @@ fn small_pieces(catalog: &Catalog) -> Vec<Piece> {
     for (&id, store) in &catalog.stores {
         pieces.push(Piece::Record(Record::StoreJoined(Arc::clone(&store.registration))));
         pieces.extend(store.draining.then_some(Piece::Record(Record::StoreDraining(id))));
-        for (&writer, extents) in &store.quarantines {
-            pieces.extend(extents.iter().map(|&(at, run)| Piece::Quarantine(id, writer, at, run)));
-        }
+        pieces.extend(quarantine_pieces(id, &store.quarantines));
         let started = store.copies.values().map(|job| Record::CopyStarted(id, job.clone().into()));
         pieces.extend(started.map(Piece::Record));
+    }
+    for (&id, store) in &catalog.away_stores {
+        let AwayStore { draining, since, stopped, .. } = *store;
+        let registration = Arc::clone(&store.registration);
+        pieces.push(Piece::AwayStore { registration, draining, since, stopped });
+        pieces.extend(quarantine_pieces(id, &store.quarantines));
     }
     for (id, namespace) in catalog.namespaces.iter() {
         if namespace.cleared {
@@ -224,6 +241,13 @@ impl Loader {
             }
             Piece::Eviction(piece) => catalog.evictor().load(&piece),
             Piece::End => self.ended = true,
+            Piece::AwayStore { registration, draining, since, stopped } => {
+                let is_allowed = catalog.version >= ClusterVersion::AWAY_STORES;
+                require(is_allowed, "a piece is newer than the cluster version")?;
+                let quarantines = Quarantines::new();
+                let away = AwayStore { registration, draining, quarantines, since, stopped };
+                catalog.restore_away(away)?;
+            }
         }
         Ok(())
     }

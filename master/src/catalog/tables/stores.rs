@@ -4,22 +4,33 @@ use std::sync::Arc;
 
 use super::{Catalog, Space};
 use crate::catalog::error::{CatalogError, need, require};
-use crate::catalog::free_space::{FreeSpace, footprint};
+use crate::catalog::free_space::footprint;
 use crate::catalog::record::{Place, Registration, Replica};
 use crate::catalog::stores::{Departed, Disk, Segment, Store, disk_footprint};
-use crate::catalog::types::{Extent, MediumId, StoreId, WriterId};
+use crate::catalog::types::{Extent, MediumId, StoreId, UnixMs, WriterId};
 use crate::catalog::usage::{Sign, Usage};
 
 /// How many departed stores are remembered. Changing it would change what existing logs mean.
 const MAX_DEPARTED: usize = 4096;
 
 const UNKNOWN: &str = "a store is unknown";
+pub(super) const CLASH: &str = "a store or medium joins twice";
 
 impl Catalog {
     /// The totals of each of a store's segments and disks.
     pub fn usages(&self, store: &Store) -> impl Iterator<Item = &Usage> {
         let segments = store.registration.segments.iter().map(|at| &self.segments[at].usage);
         segments.chain(store.registration.disks.iter().map(|at| &self.disks[at].usage))
+    }
+
+    /// Whether a store is present or away.
+    pub fn knows_store(&self, id: StoreId) -> bool {
+        self.stores.contains_key(&id) || self.away_stores.contains_key(&id)
+    }
+
+    /// A segment whose space is accounted: one that is present or away.
+    pub(super) fn segment_mut(&mut self, medium: MediumId) -> Option<&mut Segment> {
+        self.segments.get_mut(&medium).or_else(|| self.away_segments.get_mut(&medium))
     }
 
     /// Allocates a new replica where the caller has made room. A record that names it must follow,
@@ -36,7 +47,7 @@ impl Catalog {
 
     /// Frees a replica's space, unless its medium is gone.
     pub(super) fn release(&mut self, replica: &Replica, size: u64) {
-        if let Some(segment) = self.segments.get_mut(&replica.medium) {
+        if let Some(segment) = self.segment_mut(replica.medium) {
             replica.place.extents(size).into_iter().for_each(|run| segment.space.release(run));
         } else if let Some(disk) = self.disks.get_mut(&replica.medium) {
             disk.replicas.remove(&replica.id());
@@ -48,7 +59,7 @@ impl Catalog {
     pub(super) fn claim(&mut self, replica: &Replica, size: u64) -> Result<(), CatalogError> {
         const MISFIT: &str = "a replica does not fit its place";
         require(replica.medium.get() <= self.last_ids.medium, "a medium is unknown")?;
-        let Some(segment) = self.segments.get_mut(&replica.medium) else {
+        let Some(segment) = self.segment_mut(replica.medium) else {
             return require(replica.on_disk() || !self.disks.contains_key(&replica.medium), MISFIT);
         };
         let free = segment.space.free();
@@ -72,7 +83,7 @@ impl Catalog {
     }
 
     pub(super) fn tally_reserved(&mut self, medium: MediumId, size: u64, sign: Sign) {
-        if let Some(segment) = self.segments.get_mut(&medium) {
+        if let Some(segment) = self.segment_mut(medium) {
             sign.shift(&mut segment.usage.reserved, footprint(size));
         } else if let Some(disk) = self.disks.get_mut(&medium) {
             sign.shift(&mut disk.usage.reserved, disk_footprint(size));
@@ -87,21 +98,21 @@ impl Catalog {
         &mut self,
         registration: Arc<Registration>,
     ) -> Result<(), CatalogError> {
-        const CLASH: &str = "a store or medium joins twice";
         let Registration { store, ref offer, ref segments, ref disks } = *registration;
         let matched = segments.len() == offer.segments.len() && disks.len() == offer.disks.len();
-        require(matched && !self.stores.contains_key(&store), CLASH)?;
+        require(matched && !self.knows_store(store), CLASH)?;
         for (&medium, offer) in segments.iter().zip(&offer.segments) {
-            require(!self.has_medium(medium), CLASH)?;
-            let (space, usage) = (FreeSpace::new(offer.bytes), Usage::default());
-            Sign::Plus.shift(&mut self.memory_bytes, space.capacity());
-            let segment = Segment { store, region: offer.region, tier: offer.tier, space, usage };
+            require(!self.remembers_medium(medium), CLASH)?;
+            let segment = Segment::new(store, offer);
+            Sign::Plus.shift(&mut self.memory_bytes, segment.space.capacity());
             self.segments.insert(medium, segment);
         }
         for (&medium, offer) in disks.iter().zip(&offer.disks) {
             let disk = self.disks.entry(medium).or_insert_with(|| Disk::new(offer.id, 0, store));
             let away = !disk.present && disk.id == offer.id;
-            require(away && !self.segments.contains_key(&medium), CLASH)?;
+            let is_memory =
+                self.segments.contains_key(&medium) || self.away_segments.contains_key(&medium);
+            require(away && !is_memory, CLASH)?;
             (disk.capacity, disk.store, disk.present) = (offer.bytes, store, true);
         }
         let media = segments.iter().chain(disks).map(|medium| medium.get());
@@ -115,32 +126,23 @@ impl Catalog {
         Ok(())
     }
 
-    /// Removes a store. Its replicas become orphans for garbage collection, so the cost does not
-    /// depend on their number.
     pub(super) fn remove_store(&mut self, id: StoreId) -> Result<(), CatalogError> {
-        while let Some(&replica) = self.store_mut(id)?.copies.keys().next() {
-            self.end_copy(id, replica, None)?;
+        if self.stores.contains_key(&id) {
+            self.send_away(id, UnixMs::MIN, false)?;
         }
-        let Store { registration, .. } = need(self.stores.remove(&id), UNKNOWN)?;
-        for medium in &registration.segments {
-            let segment = need(self.segments.remove(medium), "a segment is unknown")?;
-            self.orphans += segment.usage.entries;
-            Sign::Minus.shift(&mut self.memory_bytes, segment.space.capacity());
-        }
-        for medium in &registration.disks {
-            need(self.disks.get_mut(medium), "a disk is unknown")?.present = false;
-        }
-        self.topology += 1;
+        self.forget_away(id)
+    }
+
+    pub(super) fn note_departure(&mut self, registration: &Registration) {
         if self.departed.len() >= MAX_DEPARTED {
             self.departed.pop_front();
         }
         self.departed.push_back(Departed {
-            store: id,
+            store: registration.store,
             incarnation: registration.offer.incarnation,
             first_region: registration.offer.segments.first().map(|offer| offer.region),
             banned: false,
         });
-        Ok(())
     }
 
     pub(super) fn forget_disk(&mut self, medium: MediumId) -> Result<(), CatalogError> {
@@ -151,11 +153,13 @@ impl Catalog {
 
     /// Quarantines an allocated extent, unless its segment is gone.
     pub(super) fn quarantine(&mut self, writer: WriterId, medium: MediumId, extent: Extent) {
-        if let Some(segment) = self.segments.get_mut(&medium) {
-            segment.usage.quarantined += extent.length;
-            let store = self.stores.get_mut(&segment.store).expect("segments go with their store");
-            store.quarantines.entry(writer).or_default().push((medium, extent));
-        }
+        let Some(segment) = self.segment_mut(medium) else { return };
+        segment.usage.quarantined += extent.length;
+        let id = segment.store;
+        let present = self.stores.get_mut(&id).map(|store| &mut store.quarantines);
+        let away = self.away_stores.get_mut(&id).map(|store| &mut store.quarantines);
+        let quarantines = present.or(away).expect("segments go with their store");
+        quarantines.entry(writer).or_default().push((medium, extent));
     }
 
     pub(super) fn restore_quarantine(
@@ -165,7 +169,7 @@ impl Catalog {
         medium: MediumId,
         extent: Extent,
     ) -> Result<(), CatalogError> {
-        let segment = self.segments.get_mut(&medium).filter(|segment| segment.store == store);
+        let segment = self.segment_mut(medium).filter(|segment| segment.store == store);
         need(segment, "a segment is unknown")?.space.claim(extent)?;
         self.quarantine(writer, medium, extent);
         Ok(())

@@ -45,6 +45,10 @@ pub fn cluster(cx: &Context) -> Status {
         objects = objects.saturating_sub(disk.sole_objects);
         object_bytes = object_bytes.saturating_sub(disk.sole_bytes);
     }
+    let (away_objects, away_bytes) = cx.stats.away.unreadable(catalog);
+    objects = objects.saturating_sub(away_objects);
+    object_bytes = object_bytes.saturating_sub(away_bytes);
+    let missing_replicas = catalog.orphans() + cx.stats.away.repairable(catalog);
     Status {
         cluster_version: catalog.version().0.into(),
         healthy: !stores.is_empty() && stores.iter().all(|it| it.state != StoreState::Suspect),
@@ -54,8 +58,7 @@ pub fn cluster(cx: &Context) -> Status {
         objects,
         object_bytes,
         // Until garbage collection has seen them, all replicas of a lost store count.
-        under_replicated: (catalog.under_replicated().len() as u64 + catalog.orphans())
-            .min(objects),
+        under_replicated: (catalog.under_replicated().len() as u64 + missing_replicas).min(objects),
         masters: Vec::new(),
         stores,
         counters: cx.stats.by_name(),

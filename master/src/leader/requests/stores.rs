@@ -1,19 +1,25 @@
-//! Stores joining, leaving, and being removed.
+//! Stores joining, going away, returning, leaving, and being removed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kvmesh_protocol::limits::{check_count, check_name};
 use kvmesh_protocol::wire::Size;
-use kvmesh_protocol::{DISK_BLOCK_BYTES, Join, Joined, Refusal, Response, StoreChange, Tier};
+use kvmesh_protocol::{
+    DISK_BLOCK_BYTES, Earlier, Join, Joined, Refusal, Response, Return, StoreChange, Tier,
+};
 
-use crate::catalog::GRANULE_BYTES;
 use crate::catalog::record::{Record, Registration};
 use crate::catalog::types::{MediumId, StoreId, StoreOffer};
+use crate::catalog::{ClusterVersion, GRANULE_BYTES};
 use crate::leader::components::Components;
-use crate::leader::context::{Context, Handled};
+use crate::leader::context::{Context, Handled, millis};
 
+/// The most stores that are present, and the most that are away.
 const MAX_STORES: usize = 16_384;
+
+/// The most earlier runs that a returning store may name.
+const MAX_RUNS: usize = 256;
 
 /// The most segments, disks and labels of one store, each.
 const MAX_OFFERS: usize = 64;
@@ -58,6 +64,52 @@ pub fn join(cx: &mut Context, parts: &mut Components, join: &Join) -> Handled {
     Ok(Response::Joined(Joined { cluster: cx.cluster, store: store.into() }))
 }
 
+/// Takes back a store with its memory, if the catalog still describes that very memory.
+pub fn come_back(
+    cx: &mut Context,
+    parts: &mut Components,
+    Return { join, from }: &Return,
+) -> Handled {
+    check(join)?;
+    if cx.catalog.version() < ClusterVersion::AWAY_STORES {
+        return Err(Refusal::UnknownStore);
+    }
+    let offer = StoreOffer::from(join);
+    let own = earlier_registration(cx, &offer)?.filter(|&id| cx.catalog.knows_store(id));
+    let store = match (from, own) {
+        (Earlier::Joined(was), Some(id)) if was.cluster == cx.cluster && id == was.store.into() => {
+            match cx.catalog.away_stores().get(&id).map(|it| it.registration.segments.clone()) {
+                Some(kept) => take_back(cx, parts, (id, &kept), offer)?,
+                None => id,
+            }
+        }
+        // A repeated request. If the store is away again, this must not bring it back: it vouches
+        // only for the copies of the registration that it names.
+        (_, Some(id)) => id,
+        (Earlier::Joined(_), None) => return Err(Refusal::UnknownStore),
+        (Earlier::Runs(runs), None) => {
+            check_count("runs", runs.len(), MAX_RUNS)?;
+            let new = &offer.segments[0];
+            let found = registrations(cx).find_map(|it| {
+                let old = it.offer.segments.first()?;
+                let is_same = (old.tier, old.bytes) == (new.tier, new.bytes)
+                    && runs.contains(&(it.offer.incarnation.into(), old.region.into()));
+                is_same.then(|| (it.store, it.segments[0]))
+            });
+            let (from, medium) = found.ok_or(Refusal::UnknownStore)?;
+            take_back(cx, parts, (from, &[medium]), offer)?
+        }
+    };
+    Ok(Response::Joined(Joined { cluster: cx.cluster, store: store.into() }))
+}
+
+pub fn suspend(cx: &mut Context, parts: &mut Components, caller: Joined) -> Handled {
+    if let Ok(store) = identify(cx, caller) {
+        give_up(cx, parts, store, true);
+    }
+    Ok(Response::Done)
+}
+
 pub fn leave(cx: &mut Context, parts: &mut Components, caller: Joined) -> Handled {
     if let Ok(store) = identify(cx, caller) {
         remove(cx, parts, store);
@@ -73,7 +125,7 @@ pub fn change(cx: &mut Context, parts: &mut Components, change: StoreChange) -> 
     match change {
         StoreChange::Drain(_) if is_present => cx.decide(Record::StoreDraining(id)),
         StoreChange::Remove(_) if (1..=cx.catalog.last_ids().store).contains(&id.0) => {
-            if is_present {
+            if cx.catalog.knows_store(id) {
                 remove(cx, parts, id);
             }
             if is_banned(cx, id) == Some(false) {
@@ -108,10 +160,19 @@ pub fn on_disconnected(cx: &mut Context, parts: &mut Components, store: StoreId)
     }
 }
 
-/// Removes the stores, and forgets the disks, that have been away for too long.
+/// Gives up the stores that are silent, and forgets the memory and the disks that have been away
+/// for too long.
 pub fn remove_lost(cx: &mut Context, parts: &mut Components) {
     for store in cx.liveness.lost_stores(cx.now) {
         cx.stats.counters.stores_lost += 1;
+        give_up(cx, parts, store, false);
+    }
+    let (away, kept_ms) = (cx.catalog.away_stores(), millis(cx.settings.memory_kept_for));
+    let excess = away.len().saturating_sub(MAX_STORES);
+    let overdue = away.iter().enumerate().filter(|(position, (_, store))| {
+        *position < excess || cx.unix_ms.saturating_sub(store.since.get()) >= kept_ms
+    });
+    for store in overdue.map(|(_, (&id, _))| id).collect::<Vec<_>>() {
         remove(cx, parts, store);
     }
     for medium in cx.liveness.lost_disks(cx.catalog, cx.now) {
@@ -133,8 +194,14 @@ pub fn identify(cx: &Context, Joined { cluster, store }: Joined) -> Result<Store
     }
 }
 
-/// The id that an earlier copy of this join got. If that store is gone, its next poll will say
-/// so.
+/// The registrations of all stores that are present or away.
+fn registrations<'a>(cx: &'a Context) -> impl Iterator<Item = &'a Arc<Registration>> {
+    let present = cx.catalog.stores().values().map(|store| &store.registration);
+    present.chain(cx.catalog.away_stores().values().map(|store| &store.registration))
+}
+
+/// The id that an earlier copy of this join got. If that store is away or gone, its next poll will
+/// say so.
 fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<StoreId>, Refusal> {
     let region = offer.segments.first().map(|offer| offer.region);
     let mut earlier = None;
@@ -146,12 +213,21 @@ fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<Store
             earlier = Some(departed.store);
         }
     }
-    let mut registrations = cx.catalog.stores().values().map(|store| &store.registration);
-    let same = registrations.find(|registration| {
+    let same = registrations(cx).find(|registration| {
         let known = &registration.offer;
         known.incarnation == offer.incarnation && known.segments == offer.segments
     });
     Ok(same.map(|registration| registration.store).or(earlier))
+}
+
+/// The stores that had this address or one of these disks. They must have stopped.
+fn superseded(cx: &Context, offer: &StoreOffer) -> Vec<StoreId> {
+    let found = registrations(cx).filter(|registration| {
+        let old = &registration.offer;
+        (&old.host, &old.address) == (&offer.host, &offer.address)
+            || old.disks.iter().any(|had| offer.disks.iter().any(|has| has.id == had.id))
+    });
+    found.map(|registration| registration.store).collect()
 }
 
 fn register(
@@ -159,17 +235,44 @@ fn register(
     parts: &mut Components,
     offer: StoreOffer,
 ) -> Result<StoreId, Refusal> {
-    // A store that had this address or one of these disks must have stopped, so it is removed
-    // without waiting for its timeout.
-    let replaced = cx.catalog.stores().iter().filter(|(_, store)| {
-        let old = &store.registration.offer;
-        (&old.host, &old.address) == (&offer.host, &offer.address)
-            || old.disks.iter().any(|had| offer.disks.iter().any(|has| has.id == had.id))
-    });
-    for old in replaced.map(|(&id, _)| id).collect::<Vec<_>>() {
-        cx.stats.counters.stores_lost += 1;
+    for old in superseded(cx, &offer) {
+        cx.stats.counters.stores_lost += u64::from(cx.catalog.stores().contains_key(&old));
         remove(cx, parts, old);
     }
+    let registration = new_registration(cx, offer, &[])?;
+    let store = registration.store;
+    parts.placement.on_joining(cx, store);
+    cx.decide(Record::StoreJoined(registration));
+    parts.gc.collect_step(cx, &mut parts.reclaimer);
+    Ok(store)
+}
+
+/// Registers a store whose first segments are the media `kept` of the store `from`.
+fn take_back(
+    cx: &mut Context,
+    parts: &mut Components,
+    (from, kept): (StoreId, &[MediumId]),
+    offer: StoreOffer,
+) -> Result<StoreId, Refusal> {
+    // After a quick restart its absence has not been noticed yet.
+    for old in superseded(cx, &offer).into_iter().chain([from]) {
+        if cx.catalog.stores().contains_key(&old) {
+            send_away(cx, parts, old, false);
+        }
+    }
+    let registration = new_registration(cx, offer, kept)?;
+    let store = registration.store;
+    cx.stats.counters.stores_returned += 1;
+    cx.decide(Record::StoreReturned { from, registration });
+    Ok(store)
+}
+
+/// Issues the ids for a store that joins now. Its record must follow.
+fn new_registration(
+    cx: &mut Context,
+    offer: StoreOffer,
+    kept: &[MediumId],
+) -> Result<Arc<Registration>, Refusal> {
     if cx.catalog.stores().len() >= MAX_STORES {
         let text = format!("{MAX_STORES} stores are the limit; run fewer, larger ones");
         return Err(Refusal::Invalid(text));
@@ -179,27 +282,49 @@ fn register(
         last_medium += 1;
         MediumId::new(last_medium).expect("numbers start at 1")
     };
-    let segments = offer.segments.iter().map(|_| new_medium()).collect();
+    let segments = kept.iter().copied().chain(std::iter::repeat_with(&mut new_medium));
+    let segments = segments.take(offer.segments.len()).collect();
     let known = |id| cx.catalog.disks().iter().find(|(_, disk)| disk.id == id).map(|it| *it.0);
     let disks = offer.disks.iter().map(|offer| known(offer.id).unwrap_or_else(&mut new_medium));
     let disks: Vec<MediumId> = disks.collect();
 
     let store = StoreId(cx.catalog.last_ids().store + 1);
-    parts.placement.on_joining(cx, store);
     cx.liveness.on_joined(store, &disks, cx.now);
-    cx.decide(Record::StoreJoined(Arc::new(Registration { store, offer, segments, disks })));
-    parts.gc.collect_step(cx, &mut parts.reclaimer);
-    Ok(store)
+    Ok(Arc::new(Registration { store, offer, segments, disks }))
 }
 
-/// Every store leaves the catalog through here.
+/// Takes a store out of service, and keeps what it holds if the cluster version allows that and a
+/// drain has not emptied it.
+fn give_up(cx: &mut Context, parts: &mut Components, id: StoreId, stopped: bool) {
+    let store = &cx.catalog.stores()[&id];
+    let is_drained = store.draining && cx.catalog.usages(store).all(|usage| usage.entries == 0);
+    if is_drained || cx.catalog.version() < ClusterVersion::AWAY_STORES {
+        remove(cx, parts, id);
+    } else {
+        send_away(cx, parts, id, stopped);
+    }
+}
+
+fn send_away(cx: &mut Context, parts: &mut Components, store: StoreId, stopped: bool) {
+    end_service(cx, parts, store);
+    cx.decide(Record::StoreAway { store, since: cx.expiry_after(0), stopped });
+}
+
+/// Forgets a store that is present or away, with all that is in its memory.
 fn remove(cx: &mut Context, parts: &mut Components, store: StoreId) {
+    if cx.catalog.stores().contains_key(&store) {
+        end_service(cx, parts, store);
+    }
+    cx.decide(Record::StoreGone(store));
+}
+
+/// Drops the leader's own state about a store. The record that takes it out must follow.
+fn end_service(cx: &mut Context, parts: &mut Components, store: StoreId) {
     parts.orders.forget_store(cx, store);
     let copied = cx.catalog.stores()[&store].copies.values().map(|job| job.slot);
     for slot in copied.collect::<Vec<_>>() {
         parts.reclaimer.unskip(cx.catalog, slot);
     }
-    cx.decide(Record::StoreGone(store));
     cx.liveness.on_gone(store);
 }
 

@@ -113,6 +113,33 @@ impl Cluster {
 
     pub fn join(&mut self, join: Join) -> StoreId {
         let Response::Joined(joined) = self.ask(Request::Join(join.clone())) else { panic!() };
+        self.add_model(joined, join)
+    }
+
+    /// Has a store ask to return with its memory, as a new process if it `restarted`.
+    pub fn bring_back(&mut self, store: StoreId, restarted: bool) -> Result<StoreId, Refusal> {
+        let request = self.return_of(store, restarted);
+        match self.ask(Request::Return(request.clone())) {
+            Response::Joined(joined) => {
+                self.stores.remove(&store);
+                Ok(self.add_model(joined, request.join))
+            }
+            Response::Refused(refusal) => Err(refusal),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn return_of(&mut self, store: StoreId, restarted: bool) -> Return {
+        let old = self.model(store).join.clone();
+        if !restarted {
+            return Return { join: old, from: Earlier::Joined(Joined { cluster: CLUSTER, store }) };
+        }
+        let from = Earlier::Runs(vec![(old.incarnation, old.segments[0].region)]);
+        let Join { address, incarnation, .. } = self.offer("", 0);
+        Return { join: Join { address, incarnation, ..old }, from }
+    }
+
+    fn add_model(&mut self, joined: Joined, join: Join) -> StoreId {
         let (silent, stalled, fault, working, discarded, open_poll) = Default::default();
         let model = ModelStore { join, silent, stalled, fault, working, discarded, open_poll };
         self.stores.insert(joined.store, model);

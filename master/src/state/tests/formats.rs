@@ -129,10 +129,25 @@ fn a_log_and_snapshot_of_version_2_still_mean_the_same() {
     }
 }
 
+/// Stores go away and return in this log, and some are away at its end. It never changes either.
+#[test]
+fn a_log_and_snapshot_of_version_3_still_mean_the_same() {
+    let (entries, chunks, digest): (Vec<Vec<u8>>, Vec<Vec<u8>>, u64) =
+        codec::decode(include_bytes!("../../../tests/fixtures/catalog-v3.bin")).unwrap();
+    for state in [replay(&entries).unwrap(), load(&chunks).unwrap()] {
+        state.check_invariants().unwrap();
+        assert_eq!((state.version(), state.digest()), (ClusterVersion(3), digest));
+        assert!(state.catalog.away_stores().values().any(|it| !it.quarantines.is_empty()));
+    }
+    let latest = Format { version: 3, ..ENTRY };
+    let records = entries.iter().filter_map(|entry| latest.decode::<Vec<Record>>(entry).ok());
+    assert!(records.flatten().any(|record| matches!(record, Record::StoreReturned { .. })));
+}
+
 #[test]
 fn entries_and_snapshots_have_the_first_format_until_the_version_is_raised() {
     let mut run = RandomRun::new(1);
-    for version in [ClusterVersion::FIRST, ClusterVersion(2)] {
+    for version in [ClusterVersion::FIRST, ClusterVersion(2), ClusterVersion(3)] {
         if version > run.cluster.leader.version() {
             run.cluster.leader.raise_version(version, run.cluster.now);
         }
@@ -149,8 +164,8 @@ fn entries_and_snapshots_have_the_first_format_until_the_version_is_raised() {
 
 #[test]
 fn a_master_refuses_a_version_above_its_own_by_name() {
-    let error = replay(&[vec![3, 0, 0]]).err().unwrap().to_string();
-    assert!(error.contains("format version 3 and this release reads version 2"), "{error}");
+    let error = replay(&[vec![4, 0, 0]]).err().unwrap().to_string();
+    assert!(error.contains("format version 4 and this release reads version 3"), "{error}");
 
     let mut cluster = Cluster::new();
     cluster.leader.raise_version(ClusterVersion(2), cluster.now);

@@ -1,6 +1,7 @@
 //! The core, driven through its requests by model stores and a model writer.
 
 mod allocator;
+mod away;
 mod cluster;
 mod formats;
 mod healing;

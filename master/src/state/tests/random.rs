@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::cluster::*;
+use crate::catalog::ClusterVersion;
 use crate::settings::{EvictionPolicy, Settings};
 
 /// Takes random steps, and keeps what it needs to go on with.
@@ -49,7 +50,8 @@ impl RandomRun {
                 let clear = NamespaceChange::Clear(self.cluster.write_id());
                 Request::ChangeNamespace(namespace, self.pick([quota, clear]))
             }
-            65..71 => return self.disturb_store(),
+            65..70 => return self.disturb_store(),
+            70 => return self.bring_back_store(),
             71 => return self.cluster.fail_over(),
             72 => return self.cluster.follower = reload(&mut self.cluster.leader),
             73..75 => Request::Release(vec![hold_for(self.rng.u64(..8), SECOND).id]),
@@ -129,6 +131,16 @@ impl RandomRun {
         self.cluster.join(join);
     }
 
+    /// Any store that ever joined asks to return, whether it is present, away or gone.
+    fn bring_back_store(&mut self) {
+        let away = self.cluster.leader.catalog.away_stores().keys().map(|&id| id.into());
+        let away: Vec<StoreId> = away.filter(|id| self.cluster.stores.contains_key(id)).collect();
+        let any = self.rng.choice(self.cluster.stores.keys().copied());
+        if let Some(store) = self.rng.choice(away.into_iter().chain(any).collect::<Vec<_>>()) {
+            let _ = self.cluster.bring_back(store, self.rng.bool());
+        }
+    }
+
     fn disturb_store(&mut self) {
         let stores = self.cluster.status().stores;
         if stores.iter().filter(|store| store.state == StoreState::Up).count() < 3 {
@@ -136,7 +148,7 @@ impl RandomRun {
         }
         let store = self.rng.choice(stores).unwrap().id;
         let fault = self.pick([None, Some(Copied::Failed), Some(Copied::SourceDamaged)]);
-        let request = match self.rng.u8(..12) {
+        let request = match self.rng.u8(..14) {
             0 => Request::Leave(Joined { cluster: CLUSTER, store }),
             1 => Request::ChangeStore(StoreChange::Remove(store)),
             2 | 3 => Request::ChangeStore(StoreChange::Drain(store)),
@@ -144,6 +156,7 @@ impl RandomRun {
             5 => return self.cluster.leader.store_disconnected(store, self.cluster.now),
             6 | 7 => return self.cluster.model(store).silent ^= true,
             8 | 9 => return self.cluster.model(store).stalled ^= true,
+            10 | 11 => Request::Suspend(Joined { cluster: CLUSTER, store }),
             _ => return self.cluster.model(store).fault = fault,
         };
         self.cluster.ask(request);
@@ -152,21 +165,25 @@ impl RandomRun {
 
 #[test]
 fn leader_follower_and_snapshot_agree_and_all_space_returns() {
-    let mut moves = [0; 4];
+    const MOVES: [&str; 5] = ["evictions", "repairs", "demotions", "promotions", "stores_returned"];
+    let mut moves = [0; MOVES.len()];
     for seed in 0..40 {
         println!("seed {seed}");
         let mut run = RandomRun::new(seed);
+        if seed % 4 > 0 {
+            run.cluster.leader.raise_version(ClusterVersion::LATEST, run.cluster.now);
+        }
+        let mut counted = [0; MOVES.len()];
         for _ in 0..60 {
             (0..10).for_each(|_| run.step());
             run.cluster.check();
+            let counters = run.cluster.status().counters;
+            for ((total, before), name) in moves.iter_mut().zip(&mut counted).zip(MOVES) {
+                // A failover resets the counters.
+                *total += counters[name].saturating_sub(std::mem::replace(before, counters[name]));
+            }
         }
         let mut cluster = run.cluster;
-        let counters = cluster.status().counters;
-        for (total, name) in
-            moves.iter_mut().zip(["evictions", "repairs", "demotions", "promotions"])
-        {
-            *total += counters[name];
-        }
         cluster.stores.values_mut().for_each(|model| model.stalled = false);
         cluster.advance(3 * SECOND);
         for namespace in ["a", "b"] {
@@ -177,6 +194,8 @@ fn leader_follower_and_snapshot_agree_and_all_space_returns() {
         cluster.check();
         let mut tiers = cluster.status().stores.into_iter().flat_map(|store| store.tiers);
         assert!(tiers.all(|tier| tier.used_bytes == 0));
+        let mut away = cluster.leader.catalog.away_segments().values();
+        assert!(away.all(|segment| segment.usage.used() == segment.usage.quarantined));
     }
     assert!(moves.iter().all(|&count| count > 100), "the runs were idle: {moves:?}");
 }

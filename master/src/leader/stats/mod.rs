@@ -1,10 +1,13 @@
 //! What the leader counts. All totals start again at a takeover.
 
+mod census;
+
 use std::collections::BTreeMap;
 
 use kvmesh_protocol::limits::check_count;
 use kvmesh_protocol::{Refusal, Traffic};
 
+use self::census::AwayCensus;
 use crate::catalog::Catalog;
 use crate::catalog::types::{Absence, CopyPath};
 
@@ -38,7 +41,7 @@ counters! {
     gets, get_bytes, puts, put_bytes, puts_refused,
     evictions, evicted_bytes, evictions_to_disk, expirations, removals, objects_lost,
     repairs, repaired_bytes, demotions, demoted_bytes, promotions, promoted_bytes, copies_dropped,
-    holds_displaced, writers_given_up, stores_lost,
+    holds_displaced, writers_given_up, stores_lost, stores_returned,
 }
 
 impl Counters {
@@ -80,6 +83,7 @@ impl Counters {
 #[derive(Default)]
 pub struct Stats {
     pub counters: Counters,
+    pub away: AwayCensus,
     /// Hits and misses by namespace, also before it has any object.
     lookups: BTreeMap<String, (u64, u64)>,
     /// Bytes read and written, by transport.
