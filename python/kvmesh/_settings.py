@@ -26,12 +26,13 @@ class EngineSettings(TypedDict, total=False):
 
 
 class Settings(EngineSettings, total=False):
-    """What a client takes. `listen` and `advertise` concern the memory that it lends."""
+    """What a client takes. `listen`, `advertise` and `memory_dir` concern what it lends."""
 
     namespace: str | None
     host: str | None
     hold: Duration | None
     listen: str | None
+    memory_dir: str | PathLike[str] | None
 
 
 def text(value: object) -> str:

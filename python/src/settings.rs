@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use kvmesh::transfer::EngineConfig;
@@ -19,6 +20,7 @@ const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 pub struct Settings {
     pub client: ClientOptions,
     pub memory: u64,
+    memory_dir: Option<PathBuf>,
     listen: Option<Address>,
     advertise: Option<Address>,
 }
@@ -27,7 +29,8 @@ impl Settings {
     pub fn parse(given: HashMap<String, String>) -> PyResult<Self> {
         logs::start();
         let client = ClientOptions::from_env().map_err(from_store)?;
-        let mut settings = Self { client, memory: 0, listen: None, advertise: None };
+        let mut settings =
+            Self { client, memory: 0, memory_dir: None, listen: None, advertise: None };
         for (field, text) in given {
             settings.set(&field, &text)?;
         }
@@ -47,6 +50,7 @@ impl Settings {
             "timeout" => client.timeout = duration(field, text)?,
             "hold" => client.hold = duration(field, text)?,
             "memory" => self.memory = size(field, text)?,
+            "memory_dir" => self.memory_dir = Some(text.into()),
             "listen" => self.listen = Some(named(field, text.parse())?),
             "advertise" => self.advertise = Some(named(field, text.parse())?),
             _ => return Err(invalid(format_args!("{field:?} is not a setting"))),
@@ -63,6 +67,7 @@ impl Settings {
         let mut store = StoreConfig::new(client.masters, self.memory);
         (store.trust, store.transports, store.host) =
             (client.trust, client.transports, client.host);
+        store.memory_dir = self.memory_dir.clone();
         store.listen = self.listen.clone().unwrap_or(store.listen);
         store.advertise = self.advertise.clone();
         store

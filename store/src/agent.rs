@@ -1,31 +1,28 @@
 //! The actor that keeps a store in its cluster and carries out the leader's orders.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
-use kvmesh_protocol::wire::{Address, Epoch};
+use kvmesh_protocol::wire::Epoch;
 use kvmesh_protocol::{
-    Copied, CopyOrder, CopyPath, DiskId, DiskOffer, Join, Joined, Order, OrderId, Poll, Refusal,
-    ReplicaId, Report, Request, Response,
+    Copied, CopyOrder, CopyPath, DiskId, Joined, Order, OrderId, Poll, Refusal, ReplicaId, Report,
+    Request, Response,
 };
 use kvmesh_rpc::{Answer, MasterClient, RpcError};
-use kvmesh_transfer::Engine;
+use kvmesh_transfer::{Cancel, Engine};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk, Job};
+use crate::joining::{CALL_TIMEOUT, Joiner, RETRY_PAUSE};
 use crate::segments::Segments;
 use crate::status::{JoinState, StatusWatch};
 use crate::{StoreConfig, StoreError};
 
 /// The replicas that a store pulls at once.
 pub(crate) const PULL_WORKERS: usize = 8;
-const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const REJOIN_PAUSE: Duration = Duration::from_secs(2);
 const FENCE_CHECK: Duration = Duration::from_millis(20);
 
 /// The state that lasts from a join until the leader gives the store up.
@@ -39,6 +36,8 @@ struct CurrentJoin {
     reporting: usize,
     /// The audits of the disks, which end when the leader gives the store up.
     audits: Vec<SpawnHandle>,
+    /// Stops the pulls at that moment too.
+    given_up: Cancel,
 }
 
 pub(crate) struct Agent {
@@ -48,7 +47,7 @@ pub(crate) struct Agent {
     status: Arc<StatusWatch>,
     /// The memory for the first join, set aside before the agent starts.
     first_segments: Option<Segments>,
-    /// Unlike memory, these are offered again at each join.
+    /// These are offered again at each join.
     disks: Vec<Arc<Disk>>,
     current: Option<CurrentJoin>,
     /// Counts polls, so that only the answer to the latest starts work.
@@ -79,46 +78,48 @@ impl Agent {
         }
     }
 
-    fn join(&mut self, context: &mut Context<Self>) {
-        let (config, engine, ready) =
-            (self.config.clone(), self.engine.clone(), self.first_segments.take());
-        let (master, status, first) = (self.master.clone(), self.status.clone(), ready.is_some());
-        let disks: Vec<DiskOffer> = self.disks.iter().map(|disk| disk.offer()).collect();
-        let joining = async move {
-            let segments = match ready {
-                Some(segments) => segments,
-                None => {
-                    let (config, engine) = (config.clone(), engine.clone());
-                    let allocate = spawn_blocking(move || Segments::allocate(&engine, &config));
-                    allocate.await.map_err(StoreError::new)??
-                }
-            };
-            let (joined, address) =
-                offer(&config, &engine, &master, &segments, &disks, &status).await?;
-            Ok((joined, address, Arc::new(segments)))
+    /// `was` is the registration that this process has had with `segments`, if any.
+    fn join(&mut self, segments: Arc<Segments>, was: Option<Joined>, context: &mut Context<Self>) {
+        let joiner = Joiner {
+            config: self.config.clone(),
+            engine: self.engine.clone(),
+            master: self.master.clone(),
+            status: self.status.clone(),
+            disks: self.disks.iter().map(|disk| disk.offer()).collect(),
         };
-        context.spawn(joining.into_actor(self).map(move |outcome, agent, context| match outcome {
+        let joining = joiner.run(segments, was).into_actor(self);
+        context.spawn(joining.map(move |outcome, agent, context| match outcome {
             Ok((joined, address, segments)) => {
-                tracing::info!(%address, cluster = %joined.cluster, "joined");
                 agent.status.set(JoinState::Joined(joined, address));
                 let audit =
                     |disk| disk::keep_tidy(disk, agent.master.clone(), joined).into_actor(agent);
                 let audits =
                     agent.disks.iter().map(|it| context.spawn(audit(it.clone()))).collect();
-                let (working, reports) = Default::default();
-                agent.current =
-                    Some(CurrentJoin { joined, segments, working, reports, reporting: 0, audits });
+                let (working, reports, reporting, given_up) = Default::default();
+                agent.current = Some(CurrentJoin {
+                    joined,
+                    segments,
+                    working,
+                    reports,
+                    reporting,
+                    audits,
+                    given_up,
+                });
                 agent.poll(context);
             }
-            Err(error) if first => agent.fail(error, context),
-            // Its settings have worked before, so this may pass: the old memory may still be in use,
-            // or the network still partitioned.
-            Err(error) => {
-                tracing::warn!("cannot rejoin yet: {error}");
-                agent.status.set(JoinState::Joining(error));
-                context.run_later(REJOIN_PAUSE, Self::join);
-            }
+            Err(error) => agent.fail(error, context),
         }));
+    }
+
+    fn rejoin(&mut self, context: &mut Context<Self>) {
+        let Some(old) = self.current.take() else { return };
+        tracing::warn!("the cluster has given this store up; asking to return");
+        self.status.set(JoinState::Joining(StoreError::new("the store is rejoining")));
+        old.given_up.cancel();
+        for audit in old.audits {
+            context.cancel_future(audit);
+        }
+        self.join(old.segments, Some(old.joined), context);
     }
 
     fn fail(&mut self, error: StoreError, context: &mut Context<Self>) {
@@ -160,15 +161,7 @@ impl Agent {
                 if self.status.failure().is_some() {
                     return context.stop();
                 }
-                tracing::warn!("the cluster has given this store up; rejoining with fresh memory");
-                self.status.set(JoinState::Joining(StoreError::new("the store is rejoining")));
-                for audit in current.audits.drain(..) {
-                    context.cancel_future(audit);
-                }
-                // Unmapping gigabytes takes too long for this thread.
-                let old = self.current.take();
-                let released = spawn_blocking(|| drop(old)).into_actor(self);
-                context.spawn(released.map(|_, agent, context| agent.join(context)));
+                self.rejoin(context);
             }
             Err(error @ RpcError::Refused(Refusal::StoreRemoved)) => {
                 self.fail(StoreError::new(error), context);
@@ -183,6 +176,7 @@ impl Agent {
     fn begin(&mut self, orders: Vec<Order>, context: &mut Context<Self>) {
         let Some(current) = &mut self.current else { return };
         let (joined, segments) = (current.joined, current.segments.clone());
+        let given_up = current.given_up.clone();
         let is_new = |order: &Order| match order {
             Order::Fence(epoch) => current.working.insert(OrderId::Fence(*epoch)),
             Order::Copy(order) => current.working.insert(OrderId::Copy(order.replica)),
@@ -193,7 +187,8 @@ impl Agent {
         for order in orders {
             match order {
                 Order::Fence(epoch) => {
-                    self.carry_out(joined, fence(self.engine.clone(), epoch), context);
+                    let fencing = fence(self.engine.clone(), Arc::downgrade(&segments), epoch);
+                    self.carry_out(joined, fencing, context);
                 }
                 Order::Discard(..) => self.discard(joined, vec![order]),
                 Order::Copy(CopyOrder { replica, size, path }) => {
@@ -204,7 +199,9 @@ impl Agent {
                         }
                         CopyPath::Pull { route, from, to } => {
                             let (engine, segments) = (self.engine.clone(), segments.clone());
-                            let pull = move || segments.pull(&engine, size, (&route, &from), &to);
+                            let cancel = given_up.clone();
+                            let pull =
+                                move || segments.pull(&engine, size, (&route, &from), &to, &cancel);
                             let copying = copy(replica, self.pull_permits.clone(), pull);
                             self.carry_out(joined, copying, context);
                             continue;
@@ -281,12 +278,16 @@ impl Actor for Agent {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.join(context);
+        let segments = self.first_segments.take().expect("an actor starts once");
+        self.join(Arc::new(segments), None, context);
     }
 }
 
-async fn fence(engine: Engine, epoch: Epoch) -> Vec<Report> {
-    while !engine.fence(epoch) {
+/// It holds `segments` weakly, because a return waits for those who hold them.
+async fn fence(engine: Engine, segments: Weak<Segments>, epoch: Epoch) -> Vec<Report> {
+    let is_fenced_from_earlier_runs =
+        || segments.upgrade().is_none_or(|segments| segments.is_fenced_from_earlier_runs(epoch));
+    while !(engine.fence(epoch) && is_fenced_from_earlier_runs()) {
         tokio::time::sleep(FENCE_CHECK).await;
     }
     vec![Report::Fenced(epoch)]
@@ -306,71 +307,4 @@ async fn copy(
         }
     };
     vec![Report::Copied(replica, outcome)]
-}
-
-/// Offers `segments` until a leader takes or refuses them.
-async fn offer(
-    config: &StoreConfig,
-    engine: &Engine,
-    master: &MasterClient,
-    segments: &Segments,
-    disks: &[DiskOffer],
-    status: &StatusWatch,
-) -> Result<(Joined, Address), StoreError> {
-    let mut has_warned = false;
-    loop {
-        let cause = match advertised(config, engine).await {
-            Err(error) => error,
-            Ok(address) => {
-                let join = Join {
-                    address: address.clone(),
-                    incarnation: engine.incarnation(),
-                    host: config.host.clone(),
-                    labels: config.labels.clone(),
-                    segments: segments.offers(),
-                    disks: disks.to_vec(),
-                };
-                match master.call(Request::Join(join), Instant::now() + CALL_TIMEOUT).await {
-                    Ok(Response::Joined(joined)) => return Ok((joined, address)),
-                    Ok(_) => return Err(StoreError::new("the master did not answer the join")),
-                    Err(
-                        error @ (RpcError::NoLeader(_)
-                        | RpcError::TimedOut
-                        | RpcError::Refused(Refusal::Busy(_))),
-                    ) => StoreError::new(error),
-                    Err(error) => return Err(StoreError::new(error)),
-                }
-            }
-        };
-        if !std::mem::replace(&mut has_warned, true) {
-            tracing::warn!("waiting to join: {cause}");
-        }
-        status.set(JoinState::Joining(cause));
-        tokio::time::sleep(RETRY_PAUSE).await;
-    }
-}
-
-/// The engine's address or, if it listens on every interface, the one that leads to the masters.
-async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, StoreError> {
-    let listening = engine.address().ok_or_else(|| StoreError::new("the store has stopped"))?;
-    let anywhere = config.listen.host().parse().ok().filter(IpAddr::is_unspecified);
-    let Some(anywhere) = anywhere.filter(|_| config.advertise.is_none()) else {
-        return Ok(listening);
-    };
-    let masters = config.masters.clone();
-    let route = spawn_blocking(move || {
-        masters.as_slice().iter().find_map(|master| {
-            // Connecting a datagram socket picks the route and sends nothing.
-            let socket = UdpSocket::bind((anywhere, 0)).ok()?;
-            socket.connect((master.host(), master.port())).ok()?;
-            socket.local_addr().ok()
-        })
-    });
-    let local = route.await.ok().flatten().ok_or_else(|| {
-        StoreError::new(format!(
-            "there is no route to {}; check it, or set --advertise",
-            config.masters
-        ))
-    })?;
-    Ok(SocketAddr::new(local.ip().to_canonical(), listening.port()).into())
 }

@@ -18,6 +18,9 @@ pub struct StoreConfig {
     pub masters: Addresses,
     /// The bytes of host memory to lend.
     pub memory: u64,
+    /// A directory on tmpfs or hugetlbfs in which that memory outlives the store, so that the next
+    /// store there serves its objects again: none by default.
+    pub memory_dir: Option<PathBuf>,
     /// The bytes to lend of each GPU, by device number.
     pub gpus: BTreeMap<u32, u64>,
     /// The bytes to lend in each directory, for objects that have grown cold in its memory.
@@ -45,6 +48,7 @@ impl StoreConfig {
         Self {
             masters,
             memory,
+            memory_dir: None,
             gpus: BTreeMap::new(),
             disks: BTreeMap::new(),
             listen: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),
@@ -60,6 +64,9 @@ impl StoreConfig {
     pub(crate) fn check(&self) -> Result<(), StoreError> {
         if self.memory == 0 && self.gpus.values().all(|bytes| *bytes == 0) {
             return Err(StoreError::new("a store must lend some memory; set --memory or --gpu"));
+        }
+        if self.memory == 0 && self.memory_dir.is_some() {
+            return Err(StoreError::new("--memory-dir keeps host memory only; set --memory too"));
         }
         limits::check_name("host", &self.host).map_err(StoreError::new)
     }

@@ -8,6 +8,7 @@ mod config;
 mod disk;
 mod error;
 mod http;
+mod joining;
 mod segments;
 mod status;
 mod store;

@@ -1,13 +1,13 @@
 //! A running store.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::Actor;
 use kvmesh_http::HttpServer;
 use kvmesh_protocol::Request;
 use kvmesh_protocol::wire::{Address, ForkGuard};
-use kvmesh_rpc::{MasterClient, Options, SystemThread};
+use kvmesh_rpc::{MasterClient, Options, RpcError, SystemThread};
 use kvmesh_transfer::{Engine, EngineConfig};
 
 use crate::agent::{Agent, PULL_WORKERS};
@@ -29,10 +29,12 @@ struct Running {
     system: SystemThread,
     status: Arc<StatusWatch>,
     http: Option<(HttpServer, Address)>,
+    keeps_memory: bool,
 }
 
-/// A running store. It joins in the background, and rejoins by itself with fresh memory
-/// whenever the cluster has given it up. Dropping it takes its memory out of the pool.
+/// A running store. It joins in the background, and returns by itself whenever the cluster has
+/// given it up. Dropping it takes its memory out of the pool, for good unless it has a
+/// [`StoreConfig::memory_dir`].
 pub struct Store {
     running: Option<Running>,
     fork: ForkGuard,
@@ -56,6 +58,7 @@ impl Store {
         let disks = config.disks.iter().map(|(path, bytes)| Disk::open(path, *bytes).map(Arc::new));
         let disks = disks.collect::<Result<Vec<_>, _>>()?;
         let segments = Segments::allocate(&engine, &config)?;
+        let keeps_memory = config.memory_dir.is_some();
         let start_agent = {
             let (engine, status) = (engine.clone(), status.clone());
             move || {
@@ -71,7 +74,7 @@ impl Store {
         };
         let (system, master) =
             SystemThread::spawn("kvmesh-store", WORKERS, start_agent).map_err(StoreError::new)?;
-        let running = Some(Running { engine, master, system, status, http });
+        let running = Some(Running { engine, master, system, status, http, keeps_memory });
         Ok(Self { running, fork: ForkGuard::new() })
     }
 
@@ -105,12 +108,20 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        let Ok(Running { engine, master, system, status, .. }) = self.running() else {
+        let Ok(Running { engine, master, system, status, keeps_memory, .. }) = self.running()
+        else {
             return std::mem::forget(self.running.take());
         };
         let stopped = JoinState::Failed(StoreError::new("the store has stopped"));
         if let JoinState::Joined(joined, _) = status.set(stopped) {
-            master.flush_on_close([Request::Leave(joined)], LEAVE_TIMEOUT);
+            let deadline = Instant::now() + LEAVE_TIMEOUT;
+            let suspend = || master.begin(Request::Suspend(joined).into(), deadline);
+            // An older master refuses that request.
+            if !keeps_memory
+                || matches!(suspend().wait(LEAVE_TIMEOUT), Some(Err(RpcError::Refused(_))))
+            {
+                master.flush_on_close([Request::Leave(joined)], LEAVE_TIMEOUT);
+            }
         }
         system.stop();
         engine.close();

@@ -48,12 +48,27 @@ fn killing_one_of_three_stores_fails_no_call_and_both_copies_come_back() {
 }
 
 #[test]
-fn a_store_that_was_given_up_rejoins_empty() {
-    let cluster = Cluster::start_with(1, &["8MiB"], &["--lost-after", "3s"]);
+fn a_store_that_was_given_up_returns_with_its_contents() {
+    let cluster = Cluster::start_with(1, &["8MiB"], &["--lost-after", "2s"]);
+    let (client, keys) = (cluster.client(), keys("kept", 10));
+    put_all(&client, &keys, 100 * KIB, &PutOptions::default());
+    cluster.stores[0].pause();
+    cluster.wait_for_status("the store to be away", |status| status.stores.is_empty());
+    assert_eq!(client.stat(&keys[..1]), [Ok(Err(Absence::Lost))]);
+
+    cluster.stores[0].resume();
+    cluster.wait_until_healthy(1);
+    assert_stored(&client, &keys, 100 * KIB);
+}
+
+#[test]
+fn a_store_that_was_forgotten_rejoins_empty() {
+    let flags = ["--lost-after", "2s", "--keep-memory-for", "1ms"];
+    let cluster = Cluster::start_with(1, &["8MiB"], &flags);
     let client = cluster.client();
     client.put("key", b"before").unwrap();
     cluster.stores[0].pause();
-    cluster.wait_for_status("the store to be lost", |status| status.stores.is_empty());
+    cluster.wait_for_status("the store to be forgotten", |it| it.counters["objects_lost"] == 1);
     assert_eq!(client.get("key").unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(client.stat(&["key"]), [Ok(Err(Absence::Lost))]);
 

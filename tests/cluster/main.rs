@@ -15,4 +15,5 @@ mod gpu;
 mod healing;
 mod protocol;
 mod relay;
+mod returning;
 mod spans;

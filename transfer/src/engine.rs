@@ -11,15 +11,15 @@ use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, Trust};
 use parking_lot::Mutex;
 
 use crate::control::{self, LocalEngine, Server};
-use crate::fence::{Backing, RegionEntry};
+use crate::fence::{Backing, KeptMemory, RegionEntry};
 use crate::peer::Peers;
 use crate::sys::memfd::{self, SharedMemory};
 use crate::sys::threads::poll_until;
 use crate::transport::{Driver, Started, Workers, nvlink, rdma, shm, tcp};
 use crate::types::{Place, Sharing, check_not_forked};
 use crate::{
-    Error, ErrorKind, Notice, Peer, Prepared, Region, RegionInfo, Result, Transport, Transports,
-    gpu,
+    Error, ErrorKind, MemoryDir, Notice, Peer, Prepared, Region, RegionInfo, Result, Transport,
+    Transports, gpu,
 };
 
 /// How often dead connections and mappings are released.
@@ -134,6 +134,26 @@ impl Engine {
             (Place::Host, Sharing::Memfd),
             Backing::Host(memory),
         )
+    }
+
+    /// Host memory that outlives this process, for a store. If `directory` has such memory of this
+    /// size, the region has its contents, and comes with the engines that had it before and their
+    /// ids for it. A fence then needs [`Region::is_fenced_from_earlier_runs`] too.
+    #[doc(hidden)]
+    pub fn allocate_in(
+        &self,
+        directory: &MemoryDir,
+        bytes: u64,
+    ) -> Result<(Region, Vec<(Incarnation, RegionId)>)> {
+        self.check_range(1, bytes)?;
+        let (memory, earlier) = KeptMemory::open(directory, bytes, &self.0.local.workers.copy)?;
+        let kind = (Place::Host, Sharing::Memfd);
+        let region = self.add(memory.address(), bytes, kind, Backing::Kept(memory))?;
+        if let Backing::Kept(memory) = &region.entry.backing {
+            let own = (self.incarnation(), region.id());
+            memory.write_label(bytes, &[&earlier[..], &[own]].concat())?;
+        }
+        Ok((region, earlier))
     }
 
     /// Allocates zeroed memory on a GPU, which peers' GPUs can map. It is VMM memory if `mnnvl` is

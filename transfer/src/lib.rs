@@ -55,6 +55,8 @@ pub use engine::{Engine, EngineConfig};
 pub use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, Token, Trust};
 pub use peer::{Peer, Pending, Submission};
 pub use region::{Prepared, Region};
+#[doc(hidden)]
+pub use sys::memory_file::MemoryDir;
 pub use transport::rdma;
 pub use types::{
     Batch, Cancel, Error, ErrorKind, Memory, Piece, RegionInfo, Result, Transport, Transports,

@@ -60,7 +60,7 @@ pub struct CatalogArgs {
     #[arg(long, env = "KVMESH_SUSPECT_AFTER", value_name = "TIME")]
     #[arg(value_parser = positive_duration, help_heading = "Tuning")]
     suspect_after: Option<Duration>,
-    /// How long a store may be silent before its replicas are given up [default: 10s]
+    /// How long a store may be silent before it counts as away, and repair begins [default: 10s]
     #[arg(long, env = "KVMESH_LOST_AFTER", value_name = "TIME")]
     #[arg(value_parser = positive_duration, help_heading = "Tuning")]
     lost_after: Option<Duration>,
@@ -86,6 +86,10 @@ pub struct CatalogArgs {
     #[arg(long, env = "KVMESH_KEEP_DISK_FOR", value_name = "TIME")]
     #[arg(value_parser = positive_duration, help_heading = "Tuning")]
     keep_disk_for: Option<Duration>,
+    /// How long to remember what is in the memory of a store that is away [default: 1h]
+    #[arg(long, env = "KVMESH_KEEP_MEMORY_FOR", value_name = "TIME")]
+    #[arg(value_parser = positive_duration, help_heading = "Tuning")]
+    keep_memory_for: Option<Duration>,
     /// Answer lookups and commits before updating holds and the eviction order [default: true]
     #[arg(long, env = "KVMESH_DEFER_BOOKKEEPING", value_name = "BOOL", value_parser = parse_switch)]
     #[arg(help_heading = "Tuning")]
@@ -117,6 +121,7 @@ impl CatalogArgs {
         settings.lost_after = self.lost_after.unwrap_or(settings.lost_after);
         settings.writer_timeout = self.writer_timeout.unwrap_or(settings.writer_timeout);
         settings.disk_kept_for = self.keep_disk_for.unwrap_or(settings.disk_kept_for);
+        settings.memory_kept_for = self.keep_memory_for.unwrap_or(settings.memory_kept_for);
         settings.hold_share = self.hold_share.unwrap_or(settings.hold_share);
         settings.defer_bookkeeping = self.defer_bookkeeping.unwrap_or(settings.defer_bookkeeping);
         settings.max_cluster_version = self.max_cluster_version;

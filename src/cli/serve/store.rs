@@ -43,6 +43,9 @@ pub struct LendingArgs {
     /// The store's failure domain [default: the host name]
     #[arg(long, env = "KVMESH_HOST", value_name = "NAME")]
     host: Option<String>,
+    /// Keep the host memory in this directory on tmpfs or hugetlbfs, so that it outlives a restart
+    #[arg(long, env = "KVMESH_MEMORY_DIR", value_name = "DIR")]
+    memory_dir: Option<PathBuf>,
     /// Lend memory of GPU N, such as 0=8GiB; may be repeated
     #[arg(long, env = "KVMESH_GPU", value_name = "N=SIZE", value_parser = parse_gpu)]
     #[arg(value_delimiter = ',')]
@@ -96,6 +99,7 @@ impl LendingArgs {
             return Err(usage("--memory is 0 and no --gpu is lent; a store must lend something"));
         }
         (config.advertise, config.trust) = (self.advertise, trust);
+        config.memory_dir = self.memory_dir;
         config.host = self.host.unwrap_or(config.host);
         config.labels.extend(self.label);
         config.transports = self.transport.unwrap_or(config.transports);

@@ -5,13 +5,14 @@
 //! by it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvmesh_wire::{Epoch, Incarnation, RegionId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Refusal;
+use super::{KeptMemory, Refusal};
 use crate::sys::memfd::SharedMemory;
 use crate::{Error, ErrorKind, RegionInfo, Result, gpu};
 
@@ -21,8 +22,20 @@ const MAX_REGIONS: usize = 32_768;
 /// Who owns a region's memory.
 pub(crate) enum Backing {
     Host(SharedMemory),
+    Kept(KeptMemory),
     Gpu { _memory: gpu::Buffer },
     Borrowed,
+}
+
+impl Backing {
+    /// The file that has the region's bytes from its start, if there is one.
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Host(memory) => Some(memory.as_fd()),
+            Self::Kept(memory) => Some(memory.as_fd()),
+            Self::Gpu { .. } | Self::Borrowed => None,
+        }
+    }
 }
 
 /// A region in its engine's table. Memory that the engine owns lives as long as this does.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvmesh_wire::{ForkGuard, RegionId};
+use kvmesh_wire::{Epoch, ForkGuard, RegionId};
 
 use crate::control::LocalEngine;
 use crate::fence::{Backing, RegionEntry};
@@ -85,6 +85,16 @@ impl Region {
         }
         let text = "a peer is still copying to or from the region; keep the memory and try again";
         Err(Error::new(ErrorKind::TimedOut, text))
+    }
+
+    /// Whether nothing can land under `epoch` from the peers of the engines that had this memory
+    /// before. It never blocks, so poll it.
+    #[doc(hidden)]
+    pub fn is_fenced_from_earlier_runs(&self, epoch: Epoch) -> bool {
+        match &self.entry.backing {
+            Backing::Kept(memory) => memory.is_fenced(epoch),
+            _ => true,
+        }
     }
 
     /// The batch's pieces with their offsets in this region turned into addresses, and their kind.

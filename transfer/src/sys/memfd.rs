@@ -13,7 +13,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::pool::ThreadPool;
 use crate::{Error, Result};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Memory is faulted in by steps of this size, so that threads can share the work and a deadline
 /// can interrupt it.
@@ -22,7 +22,7 @@ const STEP_BYTES: usize = 16 << 20;
 /// From Linux 6.1. It makes huge pages even where transparent huge pages are off for shared memory.
 const MADV_COLLAPSE: i32 = 25;
 
-/// A shared mapping of a whole memfd, which forked children do not inherit.
+/// A shared mapping of a whole file in memory, which forked children do not inherit.
 pub(crate) struct Mapping {
     start: usize,
     length: usize,
@@ -36,15 +36,27 @@ impl Mapping {
     pub fn new(file: BorrowedFd, length: u64) -> Result<Self> {
         let failed = |error| Error::exhausted(format_args!("map {}", Size(length)), error);
         let sealed = rustix::fs::fcntl_get_seals(file).map_err(failed)?.contains(SealFlags::SHRINK);
-        if !sealed || (rustix::fs::fstat(file).map_err(failed)?.st_size as u64) < length {
-            return Err(Error::declined("the peer's memory is not sealed at its stated size"));
+        if !sealed {
+            return Err(Error::declined("the peer's memory is not sealed"));
         }
-        let (length, room) = (length as usize, length as usize + HUGE_PAGE_BYTES);
+        Self::unsealed(file, length)
+    }
+
+    /// Maps `length` bytes of a file that cannot be sealed, and that nobody else may shrink.
+    pub fn unsealed(file: BorrowedFd, length: u64) -> Result<Self> {
+        let failed = |error| Error::exhausted(format_args!("map {}", Size(length)), error);
+        let stat = rustix::fs::fstat(file).map_err(failed)?;
+        if (stat.st_size as u64) < length {
+            return Err(Error::declined("the peer's memory is smaller than its stated size"));
+        }
+        // On hugetlbfs the block size is the page size, which may be larger.
+        let alignment = HUGE_PAGE_BYTES.max(stat.st_blksize as usize);
+        let (length, room) = (length as usize, length as usize + alignment);
         // SAFETY: the first call takes free address space, and the others stay inside it.
         unsafe {
             let base = mm::mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE);
             let base = base.map_err(failed)? as usize;
-            let start = base.next_multiple_of(HUGE_PAGE_BYTES);
+            let start = base.next_multiple_of(alignment);
             let mapping = Self { start, length, reserved: (base, room), fork: ForkGuard::new() };
             let (at, access) = (start as *mut c_void, ProtFlags::READ | ProtFlags::WRITE);
             mm::mmap(at, length, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)
@@ -74,7 +86,7 @@ impl Mapping {
         })
     }
 
-    fn in_steps(
+    pub(super) fn in_steps(
         &self,
         pool: &ThreadPool,
         step: impl Fn(usize, usize) -> Result<()> + Sync,
@@ -95,8 +107,14 @@ impl Drop for Mapping {
     }
 }
 
+/// Makes huge pages in part of a [`Mapping`], wherever a huge page's range already holds a page.
+pub(super) fn collapse(start: usize, length: usize) {
+    // SAFETY: collapsing changes no byte, and where it fails small pages serve.
+    unsafe { libc::madvise(start as *mut c_void, length, MADV_COLLAPSE) };
+}
+
 /// Faults in part of a [`Mapping`].
-fn populate(start: usize, length: usize, advice: Advice) -> Result<()> {
+pub(super) fn populate(start: usize, length: usize, advice: Advice) -> Result<()> {
     // SAFETY: populating changes no byte.
     match unsafe { mm::madvise(start as *mut c_void, length, advice) } {
         // Kernels before 5.14 have no such advice.
@@ -137,19 +155,11 @@ impl SharedMemory {
 
     /// Zeroed memory that is all allocated now, in huge pages where the kernel has them.
     pub fn resident(bytes: u64, pool: &ThreadPool) -> Result<Self> {
-        // Faulting in more than there is would wake the out-of-memory killer, not fail.
-        if let Some(available) = available_bytes().filter(|available| *available < bytes) {
-            return Err(Error::exhausted(
-                format_args!("allocate {}", Size(bytes)),
-                format_args!("only {} of memory is available; ask for less", Size(available)),
-            ));
-        }
+        check_available(bytes)?;
         let memory = Self::sparse("kvmesh-region", bytes)?;
         memory.mapping.in_steps(pool, |start, length| {
-            // Only a huge page's range that already holds a page can be collapsed.
             touch(start, length, HUGE_PAGE_BYTES);
-            // SAFETY: collapsing changes no byte, and where it fails small pages serve.
-            unsafe { libc::madvise(start as *mut c_void, length, MADV_COLLAPSE) };
+            collapse(start, length);
             populate(start, length, Advice::LinuxPopulateWrite)
         })?;
         Ok(memory)
@@ -183,6 +193,17 @@ pub(crate) fn is_mapped(address: u64, length: u64) -> bool {
     let (start, length) = ((address - lead) as *mut c_void, (length + lead) as usize);
     // SAFETY: on Linux this flag makes the call check the range and do nothing else.
     unsafe { mm::msync(start, length, mm::MsyncFlags::ASYNC) != Err(Errno::NOMEM) }
+}
+
+/// Faulting in more memory than there is would wake the out-of-memory killer, not fail.
+pub(super) fn check_available(bytes: u64) -> Result<()> {
+    match available_bytes().filter(|available| *available < bytes) {
+        None => Ok(()),
+        Some(available) => Err(Error::exhausted(
+            format_args!("allocate {}", Size(bytes)),
+            format_args!("only {} of memory is available; ask for less", Size(available)),
+        )),
+    }
 }
 
 /// The smaller of the machine's available memory and what this process's cgroups still allow.

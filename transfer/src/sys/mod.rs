@@ -2,6 +2,7 @@
 
 pub(crate) mod memcpy;
 pub(crate) mod memfd;
+pub(crate) mod memory_file;
 pub(crate) mod peer_watch;
 pub(crate) mod pool;
 pub(crate) mod socket;

@@ -9,20 +9,25 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 
 use super::{Context, Job};
-use crate::fence::{CopyGuard, FencingToken, Permit, PermitCache};
+use crate::fence::{CopyGuard, FencingToken, KeptWord, Permit, PermitCache};
 use crate::types::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// Why a transport that maps memory has no channel.
 pub(super) const ANOTHER_HOST: &str = "the peer is on another host or in another network namespace";
 
+type Guards<'a> = (CopyGuard<'a>, Option<CopyGuard<'a>>);
+
 /// One job's permit to copy through a mapping.
 ///
 /// The deadline is checked only while no [`CopyGuard`] is held by the checking thread. That check
 /// can block, on Python's GIL for instance, and the peer's fences must not wait for it.
+#[derive(Clone, Copy)]
 pub(super) struct JobPermit<'a> {
     permits: &'a PermitCache,
     permit: Permit,
+    /// Present if the memory outlives the peer, unlike its permits.
+    kept: Option<KeptWord<'a>>,
     deadline: &'a Deadline<'a>,
 }
 
@@ -32,16 +37,22 @@ impl<'a> JobPermit<'a> {
         let permits = context.permits().ok_or_else(|| Error::declined(ANOTHER_HOST))?;
         let (region, deadline) = (job.region.id, job.deadline);
         let request = || context.request_permit(region, token, deadline);
-        Ok(Self { permits, permit: permits.get(region, token, request)?, deadline })
+        Ok(Self { permits, permit: permits.get(region, token, request)?, kept: None, deadline })
+    }
+
+    /// The same permit, whose copies are also counted in `kept`.
+    pub fn counted_in(self, kept: Option<KeptWord<'a>>) -> Self {
+        Self { kept, ..self }
     }
 
     /// Must be held around every access to the mapping's bytes.
-    pub fn enter(&self) -> Result<CopyGuard<'a>> {
-        self.permits.enter(self.permit).ok_or_else(withdrawn)
+    pub fn enter(&self) -> Result<Guards<'a>> {
+        let guard = self.permits.enter(self.permit).ok_or_else(withdrawn)?;
+        Ok((guard, self.kept.map(|word| word.enter().ok_or_else(withdrawn)).transpose()?))
     }
 
     /// [`Self::enter`] after checking the deadline, for each part of a long copy.
-    pub fn enter_part(&self) -> Result<CopyGuard<'a>> {
+    pub fn enter_part(&self) -> Result<Guards<'a>> {
         self.deadline.check().and_then(|()| self.enter())
     }
 

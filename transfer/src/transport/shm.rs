@@ -1,17 +1,17 @@
-//! The `shm` transport: the caller maps the peer's memfd and copies for itself.
+//! The `shm` transport: the caller maps the peer's memory and copies for itself.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use kvmesh_wire::codec;
 
 use super::mapped::{ANOTHER_HOST, Imports, JobPermit, with_permit};
 use super::{Caller, Channel, Context, Driver, Job, Reply, Service};
-use crate::fence::{Backing, Refusal};
+use crate::fence::{Backing, Export, KeptMapping, KeptWord, Refusal};
 use crate::sys::memcpy::{self, Run};
 use crate::sys::memfd::Mapping;
 use crate::types::{Place, Sharing};
-use crate::{Error, RegionId, RegionInfo, Result, Transport, gpu};
+use crate::{Error, ErrorKind, RegionId, RegionInfo, Result, Transport, gpu};
 
 /// Jobs from this size on use non-temporal stores. Smaller ones are likely to be read again soon,
 /// so they go through the CPU cache.
@@ -39,13 +39,26 @@ impl Driver for Shm {
     }
 }
 
-/// Answers a region's id with its memfd.
+/// Follows a region's id in a request for memory that outlives its engine. The caller thereby
+/// promises to count its copies in that memory's own words, which release 0.1.0 does not.
+const COUNTS_IN_FILE: u8 = 1;
+
+/// Answers a region's id with a descriptor for its memory.
 struct Exporter(Caller);
 
 impl Service for Exporter {
     fn answer(&mut self, request: &[u8]) -> Result<Reply, Refusal> {
-        match &self.0.regions.entry(codec::decode(request)?)?.backing {
+        let plain = codec::decode(request).map(|region| (region, 0));
+        let (region, promise): (RegionId, u8) = plain.or_else(|_| codec::decode(request))?;
+        match &self.0.regions.entry(region)?.backing {
             Backing::Host(memory) => Ok(Reply::of(&()).with(vec![memory.share()?])),
+            Backing::Kept(memory) if promise == COUNTS_IN_FILE => {
+                memory.export().map(|(export, file)| Reply::of(&export).with(vec![file]))
+            }
+            Backing::Kept(_) => Err(Refusal::Declined(
+                "the peer keeps its memory in a file, which this release cannot map; upgrade"
+                    .into(),
+            )),
             _ => Err(Refusal::Declined("the region is not shared memory".into())),
         }
     }
@@ -54,7 +67,43 @@ impl Service for Exporter {
 struct MappedRegion {
     /// Declared first, so that it is dropped before the mapping.
     page_locks: gpu::PageLocks,
-    mapping: Mapping,
+    memory: PeerMemory,
+}
+
+enum PeerMemory {
+    Sealed(Mapping),
+    Kept(KeptMapping),
+}
+
+impl PeerMemory {
+    fn import(context: &dyn Context, job: &Job) -> Result<Self> {
+        let RegionInfo { id, length, .. } = *job.region;
+        let first = |files: Vec<OwnedFd>| {
+            files.into_iter().next().ok_or_else(|| Error::declined("the peer sent no memory"))
+        };
+        match context.call(Transport::Shm, &id, job.deadline) {
+            Ok(((), files)) => Mapping::new(first(files)?.as_fd(), length).map(Self::Sealed),
+            Err(error) if error.kind() == ErrorKind::NoTransport => {
+                let (export, files): (Export, _) =
+                    context.call(Transport::Shm, &(id, COUNTS_IN_FILE), job.deadline)?;
+                KeptMapping::new(first(files)?.as_fd(), export, length).map(Self::Kept)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn mapping(&self) -> &Mapping {
+        match self {
+            Self::Sealed(mapping) | Self::Kept(KeptMapping { mapping, .. }) => mapping,
+        }
+    }
+
+    fn word_for(&self, job: &Job) -> Option<KeptWord<'_>> {
+        match self {
+            Self::Sealed(_) => None,
+            Self::Kept(kept) => Some(kept.word(job.token.epoch)),
+        }
+    }
 }
 
 struct ShmChannel(Imports<RegionId, MappedRegion>);
@@ -63,13 +112,9 @@ impl ShmChannel {
     fn get(&self, context: &dyn Context, job: &Job) -> Result<Arc<MappedRegion>> {
         let region = job.region;
         self.0.get(context, region.id, job, || {
-            let ((), files) = context.call(Transport::Shm, &region.id, job.deadline)?;
-            let file = files.first().ok_or_else(|| Error::declined("the peer sent no memory"))?;
-            let mapping = Mapping::new(file.as_fd(), region.length)?;
-            Ok(MappedRegion {
-                page_locks: gpu::PageLocks::new(mapping.address(), region.length),
-                mapping,
-            })
+            let memory = PeerMemory::import(context, job)?;
+            let page_locks = gpu::PageLocks::new(memory.mapping().address(), region.length);
+            Ok(MappedRegion { page_locks, memory })
         })
     }
 }
@@ -86,7 +131,7 @@ impl Channel for ShmChannel {
     fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
         let mapped = self.get(context, job)?;
         let proceed = || with_permit(context, job, |permit| permit.enter_part().map(drop));
-        mapped.mapping.fault_in(&context.workers().copy, proceed)?;
+        mapped.memory.mapping().fault_in(&context.workers().copy, proceed)?;
         match job.place {
             Place::Host => Ok(()),
             Place::Gpu(device) => mapped.page_locks.lock_all(device, proceed),
@@ -95,13 +140,14 @@ impl Channel for ShmChannel {
 
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
         let mapped = self.get(context, job)?;
-        let base = mapped.mapping.address();
+        let base = mapped.memory.mapping().address();
         if let Place::Gpu(device) = job.place {
             mapped.page_locks.lock_for(device, job.span(), job.deadline)?;
         }
         // SAFETY: the caller vouches for the local side. The remote side is inside the mapping,
         // which `mapped` keeps alive and, for a GPU, page-locked.
         with_permit(context, job, |permit| unsafe {
+            let permit = &permit.counted_in(mapped.memory.word_for(job));
             match job.place {
                 Place::Host => copy_on_host(context, job, base, permit),
                 Place::Gpu(device) => permit.in_rounds(|proceed| {

@@ -14,7 +14,6 @@
 //! as a cancelled call returns.
 
 use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,7 @@ use smallvec::SmallVec;
 use socket2::Socket;
 
 use super::{Caller, Channel, Context, Driver, Job, Service};
-use crate::fence::{Access, AccessRequest, Backing, FencingToken, Refusal};
+use crate::fence::{Access, AccessRequest, FencingToken, Refusal};
 use crate::sys::socket::FramedSocket;
 use crate::sys::threads::cores;
 use crate::types::{Deadline, Direction, Place, Sharing, Span, joined};
@@ -269,9 +268,9 @@ fn serve(stream: &mut FramedSocket, caller: &Caller) -> Result<()> {
                 let (span, place) = (Span::new(&pieces, bytes), entry.info.place);
                 let worthwhile =
                     may_sendfile && bytes >= extents.len() as u64 * MIN_SENDFILE_EXTENT_BYTES;
-                if let (true, Backing::Host(memory)) = (worthwhile, &entry.backing) {
+                if let (true, Some(file)) = (worthwhile, entry.backing.file()) {
                     stream.send(&Status::Ok(()), &deadline)?;
-                    stream.sendfile(memory.as_fd(), &extents)?;
+                    stream.sendfile(file, &extents)?;
                     continue;
                 }
                 // SAFETY: the pieces lie in the region, which stays while it is admitted.

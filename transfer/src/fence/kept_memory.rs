@@ -1,0 +1,303 @@
+//! Memory that outlives its engine, and the fence words that outlive it too.
+//!
+//! ```text
+//! | the region | label: 4 KiB | slot | slot | ... |        the label and the slots take 2 MiB
+//! ```
+//!
+//! A peer that has mapped the file can go on writing after the engine's process has died. It cannot
+//! reach the next engine, which has another incarnation, so these are the only writers that the next
+//! engine's [region table](super::RegionTable) does not see. They are fenced here:
+//!
+//! 1. Each peer that maps the file gets a slot of [words](super::shared_word). It counts every copy
+//!    into the word for its epoch, besides the word of its permit.
+//! 2. The next engine can lock the directory only when the last one has stopped using the file. It
+//!    then closes every word, before it serves. From there on no earlier peer starts a copy, and
+//!    each copy in flight shows in a word.
+//! 3. A fence waits for its epoch's words to reach zero, or for their peers to die.
+//! 4. A peer maps the file through a descriptor of its own, which holds a lock on its slot. The
+//!    kernel keeps that lock for as long as the mapping exists, so a free lock proves that the peer
+//!    cannot write, whatever its user or PID namespace.
+//!
+//! A file that is discarded is never reused. Its pages are freed early only if no copy is in
+//! flight, so a late reader gets the bytes that it asked for, and a late writer harms nothing.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant, SystemTime};
+
+use kvmesh_wire::codec::{DecodeError, Format};
+use kvmesh_wire::{Epoch, Incarnation, RegionId};
+use parking_lot::Mutex;
+use rustix::fs::FallocateFlags;
+use serde::{Deserialize, Serialize};
+
+use super::Refusal;
+use super::shared_word::{CopyGuard, Permit};
+use crate::sys::memcpy::{self, Run};
+use crate::sys::memfd::Mapping;
+use crate::sys::memory_file::{self, MemoryDir};
+use crate::sys::pool::ThreadPool;
+use crate::{Error, Result};
+
+/// The version covers the whole layout. Peers know the size of a slot and which word is whose.
+const FORMAT: Format = Format { name: "a memory file", version: 1 };
+const TAIL_BYTES: u64 = 2 << 20;
+const LABEL_BYTES: u64 = 4096;
+const SLOT_WORDS: u64 = 128;
+const SLOT_BYTES: u64 = SLOT_WORDS * size_of::<u64>() as u64;
+
+/// Every word has the same generation, because a slot is reused only when its peer is gone.
+const PERMIT: Permit = Permit { index: 0, generation: 1 };
+
+/// The runs that a label lists. A store that starts this often without joining loses its contents.
+const MAX_RUNS: usize = 128;
+
+/// A dying process loses its locks and its GPU work in no fixed order, so a fence waits this much
+/// longer for a peer that died in mid-copy.
+const DEVICE_RELEASE_TIME: Duration = Duration::from_secs(1);
+
+/// Tells a file from a copy of it, and from one of an earlier boot.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Identity {
+    boot: String,
+    device: u64,
+    inode: u64,
+    created: Option<SystemTime>,
+}
+
+impl Identity {
+    fn of(file: &File) -> Result<Self> {
+        let found = file.metadata()?;
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Ok(Self { boot, device: found.dev(), inode: found.ino(), created: found.created().ok() })
+    }
+}
+
+/// It is stored behind its length, as two bytes.
+#[derive(Serialize, Deserialize)]
+struct Label {
+    identity: Identity,
+    region_bytes: u64,
+    /// The engines that have had the memory, oldest first, each with its id for the region.
+    runs: Vec<(Incarnation, RegionId)>,
+}
+
+impl Label {
+    /// The label of a file that is as its last engine left it, or else what is wrong with the file.
+    fn read(directory: &MemoryDir, file: &File) -> Result<Self, String> {
+        directory.check_untouched(file)?;
+        let mut bytes = [0; LABEL_BYTES as usize];
+        let length = file.metadata().map_err(|error| error.to_string())?.len();
+        let at = length.checked_sub(TAIL_BYTES).filter(|at| at.is_multiple_of(TAIL_BYTES));
+        at.and_then(|at| file.read_exact_at(&mut bytes, at).ok()).ok_or("it has no label")?;
+        let encoded = bytes[2..].get(..u16::from_le_bytes([bytes[0], bytes[1]]).into());
+        let label: Self = FORMAT
+            .decode(encoded.unwrap_or_default())
+            .map_err(|error: DecodeError| format!("its label cannot be read: {error}"))?;
+        let identity = Identity::of(file).map_err(|error| error.to_string())?;
+        if label.identity.boot != identity.boot {
+            Err("it is from before the last boot".into())
+        } else if label.identity != identity {
+            Err("it is a copy".into())
+        } else {
+            Ok(label)
+        }
+    }
+}
+
+/// Which word of a slot counts the copies under `epoch`. Epochs that share one delay each other's
+/// fences, and nothing worse.
+fn word_index(epoch: Option<Epoch>) -> u64 {
+    epoch.map_or(0, |epoch| 1 + epoch.serial % (SLOT_WORDS - 1))
+}
+
+/// # Safety
+/// `slot` is the offset of a slot inside `mapping`.
+unsafe fn word(mapping: &Mapping, slot: u64, index: u64) -> &AtomicU64 {
+    let slot = (mapping.address() + slot) as *mut u64;
+    // SAFETY: the word is aligned, lies inside the slot, and is only ever used atomically.
+    unsafe { AtomicU64::from_ptr(slot.add((index % SLOT_WORDS) as usize)) }
+}
+
+/// A word that had a copy in flight when it was closed.
+struct Unfinished {
+    slot: u64,
+    index: u64,
+    unlocked_at: Option<Instant>,
+}
+
+/// The owner's side: the file, and this process's mapping of it.
+pub(crate) struct KeptMemory {
+    file: File,
+    mapping: Mapping,
+    length: u64,
+    /// The copies that earlier engines' peers have yet to finish.
+    unfinished: Mutex<Vec<Unfinished>>,
+    /// Declared last, so that the lock outlasts the mapping.
+    _directory: MemoryDir,
+}
+
+impl KeptMemory {
+    /// Takes over the directory's memory if it has `bytes`, and returns the runs that had it.
+    /// Otherwise it makes new memory, which has had none. No page of the region is touched in a
+    /// takeover.
+    pub fn open(
+        directory: &MemoryDir,
+        bytes: u64,
+        pool: &ThreadPool,
+    ) -> Result<(Self, Vec<(Incarnation, RegionId)>)> {
+        let length = directory.file_bytes(bytes.saturating_add(TAIL_BYTES))?;
+        if let Some(file) = directory.existing()? {
+            let (path, had) = (directory.path(), file.metadata()?.len());
+            match Label::read(directory, &file) {
+                Ok(label) => {
+                    let mapping = Mapping::unsealed(file.as_fd(), had)?;
+                    let memory = Self::new(directory, file, mapping, had);
+                    if (label.region_bytes, had) == (bytes, length) {
+                        memory.close_words();
+                        return Ok((memory, label.runs));
+                    }
+                    tracing::warn!(?path, "starting empty: the kept memory has another size");
+                    directory.discard()?;
+                }
+                Err(cause) => {
+                    tracing::warn!(?path, "starting empty: the kept memory is unusable: {cause}");
+                    directory.discard()?;
+                }
+            }
+        }
+        let (file, mapping) = directory.create(length, pool)?;
+        Ok((Self::new(directory, file, mapping, length), Vec::new()))
+    }
+
+    fn new(directory: &MemoryDir, file: File, mapping: Mapping, length: u64) -> Self {
+        Self { file, mapping, length, unfinished: Mutex::default(), _directory: directory.clone() }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.mapping.address()
+    }
+
+    /// Records who has had the memory, this engine included. Call it before offering the memory.
+    pub fn write_label(&self, region_bytes: u64, runs: &[(Incarnation, RegionId)]) -> Result<()> {
+        let runs = runs[runs.len().saturating_sub(MAX_RUNS)..].to_vec();
+        let encoded =
+            FORMAT.encode(&Label { identity: Identity::of(&self.file)?, region_bytes, runs });
+        let bytes = [&(encoded.len() as u16).to_le_bytes(), &encoded[..]].concat();
+        let (from, length) = (bytes.as_ptr() as u64, bytes.len() as u64);
+        assert!(length <= LABEL_BYTES, "the label fits its place");
+        // Through the mapping, because hugetlbfs has no `write`.
+        let to = self.address() + self.length - TAIL_BYTES;
+        // SAFETY: `from` is a live slice, and `to` is the label's place in the mapping.
+        unsafe { memcpy::cached(std::iter::once(Run { from, to, length })) };
+        Ok(())
+    }
+
+    /// Gives a peer a slot, and the descriptor through which it must map the file.
+    pub fn export(&self) -> Result<(Export, OwnedFd), Refusal> {
+        let file = memory_file::reopen(&self.file).map_err(|error| {
+            Refusal::Declined(format!("the peer cannot share its memory file: {error}"))
+        })?;
+        let unfinished = self.unfinished.lock();
+        let slot = (self.slots())
+            .filter(|&slot| unfinished.iter().all(|it| it.slot != slot))
+            .find(|&slot| memory_file::try_lock_byte(&file, slot))
+            .ok_or_else(|| Refusal::Declined("too many engines map the peer's memory".into()))?;
+        (0..SLOT_WORDS).for_each(|index| PERMIT.open(self.word(slot, index)));
+        Ok((Export { file_bytes: self.length, slot }, file.into()))
+    }
+
+    /// Whether no earlier engine's peer can still write under `epoch`.
+    pub fn is_fenced(&self, epoch: Epoch) -> bool {
+        let mut unfinished = self.unfinished.lock();
+        unfinished.retain_mut(|copy| {
+            if copy.unlocked_at.is_none() && !memory_file::is_byte_locked(&self.file, copy.slot) {
+                copy.unlocked_at = Some(Instant::now());
+            }
+            let is_dead = copy.unlocked_at.is_some_and(|at| at.elapsed() >= DEVICE_RELEASE_TIME);
+            !is_dead && !PERMIT.close(self.word(copy.slot, copy.index))
+        });
+        unfinished.iter().all(|copy| copy.index != word_index(Some(epoch)))
+    }
+
+    /// Refuses all further copies, and notes those in flight.
+    fn close_words(&self) {
+        let words = self.slots().flat_map(|slot| (0..SLOT_WORDS).map(move |index| (slot, index)));
+        let busy = words.filter(|&(slot, index)| !PERMIT.close(self.word(slot, index)));
+        let unfinished = busy.map(|(slot, index)| Unfinished { slot, index, unlocked_at: None });
+        *self.unfinished.lock() = unfinished.collect();
+    }
+
+    /// The offset of each slot in the file.
+    fn slots(&self) -> impl Iterator<Item = u64> + use<> {
+        (self.length - TAIL_BYTES + LABEL_BYTES..self.length).step_by(SLOT_BYTES as usize)
+    }
+
+    fn word(&self, slot: u64, index: u64) -> &AtomicU64 {
+        // SAFETY: every caller has its slot from `slots`.
+        unsafe { word(&self.mapping, slot, index) }
+    }
+}
+
+impl AsFd for KeptMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for KeptMemory {
+    /// Frees a discarded file's region even if idle peers still map it. The words stay, closed.
+    fn drop(&mut self) {
+        if !self.file.metadata().is_ok_and(|found| found.nlink() == 0) {
+            return;
+        }
+        self.close_words();
+        let is_alive = |copy: &Unfinished| memory_file::is_byte_locked(&self.file, copy.slot);
+        if !self.unfinished.lock().iter().any(is_alive) {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(&self.file, punch, 0, self.length - TAIL_BYTES);
+        }
+    }
+}
+
+/// What a peer needs to know besides the descriptor.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Export {
+    file_bytes: u64,
+    slot: u64,
+}
+
+/// The peer's side: its mapping of the file, which holds the lock on its slot.
+pub(crate) struct KeptMapping {
+    pub mapping: Mapping,
+    slot: u64,
+}
+
+impl KeptMapping {
+    pub fn new(file: BorrowedFd, export: Export, region_bytes: u64) -> Result<Self> {
+        let Export { file_bytes, slot } = export;
+        let is_inside = region_bytes <= slot && slot.saturating_add(SLOT_BYTES) <= file_bytes;
+        if !is_inside || !slot.is_multiple_of(SLOT_BYTES) {
+            return Err(Error::declined("the peer's fence words lie outside its memory file"));
+        }
+        Ok(Self { mapping: Mapping::unsealed(file, file_bytes)?, slot })
+    }
+
+    /// The word that counts this peer's copies under `epoch`.
+    pub fn word(&self, epoch: Option<Epoch>) -> KeptWord<'_> {
+        // SAFETY: `new` has checked the slot.
+        KeptWord(unsafe { word(&self.mapping, self.slot, word_index(epoch)) })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct KeptWord<'a>(&'a AtomicU64);
+
+impl<'a> KeptWord<'a> {
+    /// Counts one copy in, unless a later engine has taken the memory over.
+    pub fn enter(self) -> Option<CopyGuard<'a>> {
+        PERMIT.enter(self.0)
+    }
+}

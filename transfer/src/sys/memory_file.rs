@@ -1,0 +1,217 @@
+//! Host memory that outlives its process: one file in a directory on tmpfs or hugetlbfs.
+//!
+//! Unlike a memfd, the file cannot be sealed, and whoever shrinks it makes its users fault. So only
+//! its owner may open it, peers are passed descriptors, and every page is allocated before use.
+
+use std::fs::{DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvmesh_wire::Size;
+use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mm::Advice;
+
+use super::memfd::{self, HUGE_PAGE_BYTES, Mapping};
+use super::pool::ThreadPool;
+use super::threads::poll_until;
+use crate::{Error, Result};
+
+const FILE_NAME: &str = "kvmesh-memory";
+
+/// A store that was just killed holds its lock until the kernel has unmapped its memory.
+const LOCK_WITHIN: Duration = Duration::from_secs(5);
+
+const TMPFS_MAGIC: u32 = 0x0102_1994;
+const HUGETLBFS_MAGIC: u32 = 0x9584_58f6;
+const OTHERS_WRITE: u32 = 0o002;
+const STICKY: u32 = 0o1000;
+
+/// A directory in which a store keeps its memory. It is locked until every clone is dropped, and
+/// the memory holds one.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct MemoryDir {
+    path: PathBuf,
+    locked: Arc<File>,
+    is_tmpfs: bool,
+}
+
+impl MemoryDir {
+    /// Creates the directory if need be, checks it, and locks it.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::try_open(path).map_err(|cause| failure(path, cause))
+    }
+
+    fn try_open(path: &Path) -> io::Result<Self> {
+        let refuse = |text: &str| Err(io::Error::other(text));
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        let directory = File::open(path)?;
+        let kind = rustix::fs::fstatfs(&directory)?.f_type as u32;
+        if ![TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&kind) {
+            return refuse("it is not on tmpfs or hugetlbfs; use one such as /dev/shm/kvmesh");
+        }
+        let found = directory.metadata()?;
+        if ![0, own_user()].contains(&found.uid())
+            || found.mode() & (OTHERS_WRITE | STICKY) == OTHERS_WRITE
+        {
+            return refuse(
+                "another user could replace its files; name a new directory, which the store \
+                 creates for its own user",
+            );
+        }
+        let is_taken = || matches!(directory.try_lock(), Err(TryLockError::WouldBlock));
+        if !poll_until(Some(Instant::now() + LOCK_WITHIN), || !is_taken()) {
+            return refuse("another store uses it; give each store a directory of its own");
+        }
+        directory.try_lock()?;
+        Ok(Self { path: path.into(), locked: directory.into(), is_tmpfs: kind == TMPFS_MAGIC })
+    }
+
+    /// Deletes the memory's file. Its pages stay until nobody can be copying them.
+    pub fn discard(&self) -> Result<()> {
+        match rustix::fs::unlinkat(&self.locked, FILE_NAME, AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(failure(&self.path, error)),
+        }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file that an earlier run left, if there is one.
+    pub(crate) fn existing(&self) -> Result<Option<File>> {
+        let file = match self.open_file(OFlags::empty()) {
+            Err(Errno::NOENT) => return Ok(None),
+            Err(Errno::ACCESS | Errno::LOOP | Errno::ISDIR) => None,
+            opened => Some(opened.map_err(|error| failure(&self.path, error))?),
+        };
+        let is_ours = |file: &File| {
+            file.metadata().is_ok_and(|found| found.is_file() && found.uid() == own_user())
+        };
+        let text = format!("{FILE_NAME} is not a file of this user's; delete it");
+        file.filter(is_ours).map(Some).ok_or_else(|| failure(&self.path, text))
+    }
+
+    /// Checks that nothing but a store has written `file`, as far as its inode shows.
+    pub(crate) fn check_untouched(&self, file: &File) -> Result<(), &'static str> {
+        let found = file.metadata().map_err(|_| "it cannot be examined")?;
+        if found.mode() & OTHERS_WRITE != 0 || found.nlink() != 1 {
+            return Err("others could write to it");
+        }
+        if found.blocks() * 512 < found.len() + self.guard_bytes() {
+            return Err("it was cut short or copied over");
+        }
+        // Kubernetes opens a volume's files to the pod's group at each start.
+        file.set_permissions(Permissions::from_mode(0o600)).map_err(|_| "it cannot be made private")
+    }
+
+    /// The length of a file that holds at least `bytes`.
+    pub(crate) fn file_bytes(&self, bytes: u64) -> Result<u64> {
+        let page = self.locked.metadata().map_err(|error| failure(&self.path, error))?.blksize();
+        let length = bytes.checked_next_multiple_of(page.max(HUGE_PAGE_BYTES as u64));
+        length.ok_or_else(|| failure(&self.path, "that size is too large"))
+    }
+
+    /// Makes the file, with all its pages, and maps it.
+    pub(crate) fn create(&self, length: u64, pool: &ThreadPool) -> Result<(File, Mapping)> {
+        let space = rustix::fs::fstatvfs(&self.locked).map_err(|it| failure(&self.path, it))?;
+        let (needed, free) = (length + self.guard_bytes(), space.f_bavail * space.f_frsize);
+        // A mount without a size limit reports no blocks.
+        if space.f_blocks > 0 && free < needed {
+            return Err(self.full(needed, format_args!("only {} is free there", Size(free))));
+        }
+        if self.is_tmpfs {
+            memfd::check_available(length)?;
+        }
+        let file = self.open_file(OFlags::CREATE | OFlags::EXCL);
+        let file = file.map_err(|error| failure(&self.path, error))?;
+        match self.fill(&file, length, pool) {
+            Ok(mapping) => Ok((file, mapping)),
+            Err(error) => self.discard().and(Err(self.full(needed, error))),
+        }
+    }
+
+    fn fill(&self, file: &File, length: u64, pool: &ThreadPool) -> Result<Mapping> {
+        // Unlike a page fault, this fails with an error when the file system is full.
+        let allocate = |offset: u64, bytes: u64| {
+            let call = || rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, bytes);
+            rustix::io::retry_on_intr(call).map_err(|it| Error::exhausted("allocate pages", it))
+        };
+        file.set_len(length).map_err(|error| Error::exhausted("size the file", error))?;
+        let mapping = Mapping::unsealed(file.as_fd(), length)?;
+        mapping.in_steps(pool, |start, bytes| {
+            let (offset, end) = (start as u64 - mapping.address(), bytes as u64);
+            if self.is_tmpfs {
+                (0..end).step_by(HUGE_PAGE_BYTES).try_for_each(|at| allocate(offset + at, 1))?;
+                memfd::collapse(start, bytes);
+            }
+            allocate(offset, end)?;
+            memfd::populate(start, bytes, Advice::LinuxPopulateWrite)
+        })?;
+        if self.is_tmpfs {
+            allocate(length, self.guard_bytes())?;
+        }
+        Ok(mapping)
+    }
+
+    /// What is allocated beyond the end of the file. Copying over a file truncates it first, which
+    /// frees these bytes, and so shows. Nothing can be copied onto hugetlbfs.
+    fn guard_bytes(&self) -> u64 {
+        if self.is_tmpfs { rustix::param::page_size() as u64 } else { 0 }
+    }
+
+    fn open_file(&self, flags: OFlags) -> rustix::io::Result<File> {
+        let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        rustix::fs::openat(&self.locked, FILE_NAME, flags, Mode::RUSR | Mode::WUSR).map(File::from)
+    }
+
+    fn full(&self, needed: u64, cause: impl std::fmt::Display) -> Error {
+        let remedy = if self.is_tmpfs { "enlarge the tmpfs" } else { "reserve more huge pages" };
+        Error::exhausted(
+            format_args!("keep {} in {:?}", Size(needed), self.path),
+            format_args!("{cause}; {remedy}, or lend less"),
+        )
+    }
+}
+
+fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::invalid(format_args!("cannot keep memory in {path:?}: {cause}"))
+}
+
+fn own_user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Opens `file` again. The result has locks of its own, which a duplicate would not.
+pub(crate) fn reopen(file: &File) -> io::Result<File> {
+    File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Locks the byte at `offset`, unless another opening of the file has. The lock goes with the
+/// descriptor to other processes, and lasts until its last duplicate and mapping are gone.
+pub(crate) fn try_lock_byte(file: &File, offset: u64) -> bool {
+    byte_lock(file, libc::F_OFD_SETLK, offset).is_some()
+}
+
+/// Whether another opening of the file may have locked the byte at `offset`.
+pub(crate) fn is_byte_locked(file: &File, offset: u64) -> bool {
+    byte_lock(file, libc::F_OFD_GETLK, offset).is_none_or(|it| it.l_type != libc::F_UNLCK as i16)
+}
+
+fn byte_lock(file: &File, command: i32, offset: u64) -> Option<libc::flock> {
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: offset as i64,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: both commands take a pointer to this struct, which outlives the call.
+    (unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == 0).then_some(lock)
+}
