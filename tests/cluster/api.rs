@@ -67,6 +67,29 @@ fn one_batch_may_name_a_key_twice() {
 }
 
 #[test]
+fn a_key_that_is_repeated_thousands_of_times_takes_few_rounds() {
+    let cluster = Cluster::start(1, &["8MiB"]);
+    let (client, huge) = (cluster.client(), vec![0; 9 * MIB]);
+    let logged = || client.admin().status().unwrap().masters[0].log_index;
+    for (key, options, kept) in
+        [("first", PutOptions::default(), 0), ("last", PutOptions::default().replace(), 2999)]
+    {
+        let mut puts: Vec<_> = (0..3000).map(|n| Put::new(key, value(key, n, 64))).collect();
+        puts.extend((0..100).filter(|_| options.replace).map(|_| Put::new(key, &huge)));
+        let before = logged();
+        let results = client.put_batch(&puts, &options);
+        assert!(results[..3000].iter().all(Result::is_ok));
+        assert!(results[3000..].iter().all(Result::is_err));
+        assert!(logged() - before < 50, "{} log entries", logged() - before);
+
+        let repeated = vec![key; 3000];
+        assert_eq!(client.lookup(&repeated).unwrap().prefix(), 3000);
+        assert!(client.get_values(&repeated).iter().all(|it| *it == Ok(value(key, kept, 64))));
+        assert_eq!(client.remove(&repeated).iter().filter(|it| **it == Ok(true)).count(), 1);
+    }
+}
+
+#[test]
 fn pieces_and_ranges_are_cut_independently() {
     let cluster = Cluster::start(1, &["16MiB"]);
     for transport in TRANSPORTS {

@@ -6,3 +6,4 @@ pub(crate) mod edit;
 pub(crate) mod get;
 pub(crate) mod lookup;
 pub(crate) mod put;
+mod repeats;

@@ -12,6 +12,7 @@ use tracing::debug_span;
 
 use super::call::{Call, Repeat, Retries, Sent, one_each, payload};
 use super::copy::{CopyPlan, Direction, Moved, is_permanent};
+use super::repeats::repeats;
 use crate::session::{Handle, WriteSeq};
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -136,8 +137,15 @@ pub(crate) fn put(handle: &Handle, puts: &[Put], options: &PutOptions) -> Vec<Re
 
 /// Where one object stands. An unfinished one keeps the reason, to report if time runs out.
 enum Progress {
-    Unfinished { size: u64, last_error: Option<Error> },
+    Unfinished {
+        size: u64,
+        last_error: Option<Error>,
+    },
     Finished(Result<Stored>),
+    /// A later object of the batch replaces it, so it is written only if that one fails.
+    Superseded {
+        size: u64,
+    },
 }
 
 /// A reservation whose request or commit is on its way.
@@ -155,6 +163,8 @@ struct PutCall<'a> {
     puts: &'a [Put<'a>],
     options: &'a PutOptions,
     progress: Vec<Progress>,
+    /// Each object that a later one replaces, and that one. The last comes first.
+    repeats: Vec<(usize, usize)>,
     /// The stores that the leader is asked not to choose, unless there are no others.
     avoid: Vec<StoreId>,
     /// How many of those were known when this round began.
@@ -176,6 +186,7 @@ impl<'a> PutCall<'a> {
             puts,
             options,
             progress,
+            repeats: Vec::new(),
             avoid,
             avoided: 0,
             short_of_stores_since: None,
@@ -184,10 +195,13 @@ impl<'a> PutCall<'a> {
     }
 
     fn run(mut self) -> Vec<Result<Stored>> {
+        self.supersede_repeats();
         let stopped = self.rounds().err().unwrap_or(Error::TIMED_OUT);
+        self.settle_repeats();
         let results = self.progress.into_iter().map(|progress| match progress {
             Progress::Finished(result) => result,
             Progress::Unfinished { last_error, .. } => Err(stopped.clone().or_cause(last_error)),
+            Progress::Superseded { .. } => Err(stopped.clone()),
         });
         let results: Vec<_> = results.collect();
         self.call.session.counters.puts.record(self.call.started, &results);
@@ -203,7 +217,41 @@ impl<'a> PutCall<'a> {
                 return Ok(());
             }
             self.round(unfinished)?;
+            self.settle_repeats();
         }
+    }
+
+    /// The leader grants a key to one object at a time, so writing every version of a repeated key
+    /// would take a round for each. Only the last can be seen afterwards, so only it is written.
+    fn supersede_repeats(&mut self) {
+        if !self.options.replace || self.puts.len() < 2 {
+            return;
+        }
+        let keys = self.puts.iter().map(|put| &*put.key).enumerate();
+        self.repeats = repeats(keys.filter(|&(at, _)| self.unfinished_size(at).is_some()));
+        for &(at, _) in &self.repeats {
+            let size = self.unfinished_size(at).unwrap_or_default();
+            self.progress[at] = Progress::Superseded { size };
+        }
+    }
+
+    /// Gives superseded objects the outcome of their successors. One that is smaller than a
+    /// successor that failed may still fit, and gets its own turn.
+    fn settle_repeats(&mut self) {
+        self.repeats.retain(|&(at, later)| {
+            let (&Progress::Superseded { size }, Progress::Finished(outcome)) =
+                (&self.progress[at], &self.progress[later])
+            else {
+                return true;
+            };
+            self.progress[at] = match outcome {
+                Err(_) if self.puts[later].checked_size().is_ok_and(|failed| size < failed) => {
+                    Progress::Unfinished { size, last_error: None }
+                }
+                _ => Progress::Finished(outcome.clone()),
+            };
+            false
+        });
     }
 
     /// Tries each object once. While a chunk is copied, the next is reserved and the last committed.
@@ -236,7 +284,7 @@ impl<'a> PutCall<'a> {
     fn unfinished_size(&self, at: usize) -> Option<u64> {
         match self.progress[at] {
             Progress::Unfinished { size, .. } => Some(size),
-            Progress::Finished(_) => None,
+            Progress::Finished(_) | Progress::Superseded { .. } => None,
         }
     }
 
