@@ -1,21 +1,17 @@
 //! The HTTP server on which masters and stores offer metrics and health checks. This crate is
 //! internal to kvmesh.
 
-use std::collections::VecDeque;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsFd;
+use std::net::SocketAddr;
 use std::thread::{self, JoinHandle};
 
 use axum::Router;
-use tokio::net::{TcpListener, TcpStream};
+use kvmesh_wire::admission::{Listener, PendingStream, Policy};
+use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 /// The content type of `/metrics`.
 pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-/// Beyond this many connections, the oldest is closed.
-const MAX_CONNECTIONS: usize = 64;
 
 /// A server on a thread of its own, so that HTTP callers, who prove no token, cannot take time from
 /// the cluster's work. Dropping it closes the port.
@@ -35,7 +31,7 @@ impl HttpServer {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(async {
                 let listener = TcpListener::from_std(listener)?;
-                let listener = BoundedListener { listener, open: VecDeque::new() };
+                let listener = BoundedListener(Listener::new(listener, Policy::HTTP));
                 tokio::spawn(axum::serve(listener, routes).into_future());
                 _ = started.send(());
                 _ = stopped.await;
@@ -59,29 +55,17 @@ impl Drop for HttpServer {
 }
 
 /// Keeps idle HTTP connections from using up the descriptors that clients need.
-struct BoundedListener {
-    listener: TcpListener,
-    open: VecDeque<std::net::TcpStream>,
-}
+struct BoundedListener(Listener);
 
 impl axum::serve::Listener for BoundedListener {
-    type Io = TcpStream;
+    type Io = PendingStream;
     type Addr = SocketAddr;
 
-    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
-        loop {
-            let (stream, from) = axum::serve::Listener::accept(&mut self.listener).await;
-            if self.open.len() == MAX_CONNECTIONS {
-                _ = self.open.pop_front().map(|oldest| oldest.shutdown(Shutdown::Both));
-            }
-            if let Ok(handle) = stream.as_fd().try_clone_to_owned() {
-                self.open.push_back(handle.into());
-                return (stream, from);
-            }
-        }
+    async fn accept(&mut self) -> (PendingStream, SocketAddr) {
+        self.0.accept().await
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+        self.0.local_addr()
     }
 }

@@ -62,6 +62,8 @@ pub enum Role {
     Probe = 4,
     /// An extra connection that clients of release 0.1.0 open for their blocking calls.
     Line = 5,
+    /// A caller that wants a master to reach another process for it. Protocol 1 does not have it.
+    Relay = 6,
 }
 
 /// Our side of a handshake.
@@ -227,7 +229,7 @@ impl Greeter {
         if shard != SHARD {
             return Err(HandshakeError::OtherShard(shard));
         }
-        let role = [Role::Master, Role::Client, Role::Engine, Role::Probe, Role::Line]
+        let role = [Role::Master, Role::Client, Role::Engine, Role::Probe, Role::Line, Role::Relay]
             .into_iter()
             .find(|known| *known as u16 == role)
             .ok_or(HandshakeError::NotKvmesh)?;

@@ -1,14 +1,17 @@
-//! What every kvmesh connection has in common: addresses, identities, the handshake, frames and
-//! the codec. This crate is internal to kvmesh.
+//! What every kvmesh connection has in common: addresses and their lookup, identities, admission,
+//! the handshake, frames and the codec. This crate is internal to kvmesh.
 
 mod added;
 mod address;
+pub mod admission;
 pub mod codec;
 mod fork;
 pub mod frame;
 pub mod handshake;
 mod identity;
 mod positional;
+#[cfg(feature = "tokio")]
+pub mod resolver;
 mod setting;
 mod size;
 mod trust;

@@ -90,7 +90,7 @@ pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>) {
                     Err(_) => return,
                 },
                 Role::Master => peers::serve(stream, greeted.version, &shared).await,
-                Role::Probe | Role::Engine => return,
+                Role::Probe | Role::Engine | Role::Relay => return,
             };
             if let Err(error) = served {
                 tracing::debug!(%from, %error, "a connection ended");

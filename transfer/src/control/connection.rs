@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
-use kvmesh_wire::handshake::Role;
 use kvmesh_wire::{Address, Incarnation, RegionId};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
 
 use super::LocalEngine;
+use super::dial::{dial, dial_host};
 use super::message::{Opening, Request, Welcome};
 use crate::fence::{FencingToken, Permit, PermitCache, Refusal};
 use crate::sys::peer_watch::{PeerWatch, open_process};
@@ -59,19 +59,18 @@ impl Connection {
         expected: Option<Incarnation>,
         deadline: &Deadline,
     ) -> Result<Arc<Self>> {
-        let mut socket = FramedSocket::dial(address, deadline)?;
-        let incarnation = greet(local, &mut socket, expected, deadline)?;
+        let (tcp, incarnation) = dial(local, address, expected, deadline)?;
         // The peer is on this host if the Unix socket named after its incarnation answers.
-        let unix =
-            local.transports.any_mapped().then(|| FramedSocket::dial_host(incarnation, deadline));
-        let same_host = matches!(unix, Some(Ok(Some(_))));
-        socket = unix.transpose()?.flatten().unwrap_or(socket);
-        let watch = socket.watch();
-        if same_host {
-            greet(local, &mut socket, Some(incarnation), deadline)?;
-        } else {
-            socket.set_user_timeout()?;
-        }
+        let unix = local.transports.any_mapped().then(|| dial_host(local, incarnation, deadline));
+        let (mut socket, watch) = match unix.transpose()?.flatten() {
+            Some(unix) => unix,
+            None => {
+                tcp.set_user_timeout()?;
+                let watch = tcp.watch();
+                (tcp, watch)
+            }
+        };
+        let same_host = socket.same_host;
         // The peer's fences need our pidfd, which it cannot open from another PID namespace.
         let own = same_host.then(|| open_process(std::process::id() as i32)).flatten();
         socket.send_with(&Opening::Control, own.as_slice(), deadline)?;
@@ -235,8 +234,7 @@ impl Context for Connection {
     }
 
     fn open_stream(&self, deadline: &Deadline) -> Result<FramedSocket> {
-        let mut socket = FramedSocket::dial(&self.address, deadline)?;
-        greet(&self.local, &mut socket, Some(self.incarnation), deadline)?;
+        let (mut socket, _) = dial(&self.local, &self.address, Some(self.incarnation), deadline)?;
         socket.send(&Opening::Stream, deadline)?;
         Ok(socket)
     }
@@ -274,22 +272,4 @@ impl Context for Connection {
     fn to_shared(&self) -> Arc<dyn Context> {
         self.this.upgrade().expect("a call keeps its connection alive")
     }
-}
-
-fn greet(
-    local: &LocalEngine,
-    socket: &mut FramedSocket,
-    expected: Option<Incarnation>,
-    deadline: &Deadline,
-) -> Result<Incarnation> {
-    let greeted = local.greeter.call(&mut socket.with_deadline(deadline))?;
-    if greeted.role != Role::Engine {
-        let text = "a master listens there, not a transfer engine; check the port";
-        return Err(Error::new(ErrorKind::Unreachable, text));
-    }
-    if expected.is_some_and(|expected| expected != greeted.incarnation) {
-        let text = "another process listens there now, and the memory asked for is gone";
-        return Err(Error::new(ErrorKind::Stale, text));
-    }
-    Ok(greeted.incarnation)
 }

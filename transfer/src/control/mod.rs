@@ -2,6 +2,7 @@
 //! and the transports' own set-up requests.
 
 mod connection;
+mod dial;
 mod handshakes;
 mod local;
 mod message;

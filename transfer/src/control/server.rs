@@ -5,9 +5,9 @@ use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use kvmesh_wire::{Address, Trust};
+use kvmesh_wire::{Address, Trust, admission};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use socket2::{SockAddr, Socket, Type};
@@ -20,6 +20,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The most authenticated sockets that an engine serves. Further ones are closed at once.
 const MAX_CONNECTIONS: usize = 16_384;
+/// Callers that are turned away try again, and would otherwise fill the log.
+const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
 /// Open sockets, and how to end each.
 type Connections = HashMap<RawFd, (Arc<Socket>, Shutdown)>;
@@ -73,12 +75,18 @@ impl Server {
     }
 
     fn accept(self: Arc<Self>, local: &Arc<LocalEngine>, listeners: &[Socket]) {
-        let mut handshakes = PendingHandshakes::default();
-        let warn = |error: Error| tracing::warn!(%error, "turned a connection away");
+        let mut handshakes = PendingHandshakes::new();
+        let mut warned_at: Option<Instant> = None;
+        let mut warn = |error: Error| {
+            if warned_at.is_none_or(|at| at.elapsed() >= WARNING_PAUSE) {
+                warned_at = Some(Instant::now());
+                tracing::warn!(%error, "turned a connection away");
+            }
+        };
         while !local.workers.closed.is_cancelled() {
             let (readable, incoming) = self.poll(&handshakes, listeners);
             for peer in handshakes.advance(&readable) {
-                self.spawn_session(local, peer).unwrap_or_else(warn);
+                self.spawn_session(local, peer).unwrap_or_else(&mut warn);
             }
             for listener in incoming {
                 if !handshakes.make_room() {
@@ -129,6 +137,8 @@ impl Server {
         peer: Authenticated,
     ) -> Result<()> {
         let Authenticated { socket: mut stream, watch, incarnation } = peer;
+        admission::check_reserve(&stream.socket)
+            .map_err(|short| Error::exhausted("serve another peer from this process", short))?;
         let key = stream.socket.as_raw_fd();
         // A Unix socket that is shut both ways would look as if its caller had died, and
         // a fence would stop waiting for its copies.

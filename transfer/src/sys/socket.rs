@@ -5,11 +5,13 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_wire::frame::{self, MAX_FRAME_BYTES};
+use kvmesh_wire::resolver::Lookup;
 use kvmesh_wire::{Address, Incarnation, codec};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -89,7 +91,7 @@ impl FramedSocket {
     /// Connects to the first of the address's IP addresses that accepts.
     pub fn dial(address: &Address, deadline: &Deadline) -> Result<Self> {
         let mut outcome = Err(io::Error::from(io::ErrorKind::AddrNotAvailable).into());
-        for target in address.resolve()? {
+        for target in resolve(address, deadline)? {
             deadline.check()?;
             outcome = Self::connect(&target.into(), deadline).map_err(Error::from);
             if outcome.is_ok() {
@@ -295,6 +297,16 @@ impl FramedSocket {
         }
         Ok(())
     }
+}
+
+fn resolve(address: &Address, deadline: &Deadline) -> Result<Vec<SocketAddr>> {
+    let lookup = Lookup::start(address);
+    while !lookup.wait(POLL_INTERVAL) {
+        let host = address.host();
+        let named = |error: Error| error.about(format_args!("cannot resolve {host}"));
+        deadline.check_stall().map_err(named)?;
+    }
+    Ok(lookup.finish(Duration::ZERO)?)
 }
 
 /// `(address, length)` pairs.

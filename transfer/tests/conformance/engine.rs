@@ -238,6 +238,23 @@ fn more_honest_peers_than_may_be_unauthenticated_connect_at_once() {
 }
 
 #[test]
+fn a_peer_that_hangs_up_in_mid_handshake_is_dialled_again() {
+    let far = Far::start("tcp");
+    let front = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, behind) = (front.local_addr().unwrap().into(), far.address.to_string());
+    std::thread::spawn(move || {
+        let near = front.incoming().nth(2).unwrap().unwrap();
+        let far = TcpStream::connect(behind).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &near, &mut &far));
+            scope.spawn(|| std::io::copy(&mut &far, &mut &near));
+        });
+    });
+    let engine = rig::start("tcp", None, &TOKEN);
+    assert_eq!(engine.peer(&address, None).regions(soon()).unwrap(), []);
+}
+
+#[test]
 fn a_wrong_token_and_garbage_are_refused() {
     let mut rig = Rig::new(TCP);
     let stranger = rig::start("tcp", None, "another token");
