@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, Keys,
-    List, Locate, Located, MasterId, Member, MemberChange, NamespaceChange, NamespaceStatus,
-    ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Return, Status, StoreChange,
-    StoreId, Traffic,
+    LinkReport, List, Locate, Located, MasterId, Member, MemberChange, NamespaceChange,
+    NamespaceStatus, ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Return,
+    Status, StoreChange, StoreId, Traffic,
 };
 
 /// What a client or store asks. Any request may be sent twice, to the same master or another.
@@ -47,7 +47,8 @@ pub enum Request {
         /// The keys.
         keys: Keys,
     },
-    /// The caller could not move bytes to or from this store. Answered by [`Response::Done`].
+    /// A client of release 0.1.0 could not reach this store. It does not say which client, so it is
+    /// ignored. Answered by [`Response::Done`].
     Unreachable(ClusterId, StoreId),
     /// Answered by [`Response::Status`].
     Status,
@@ -77,6 +78,10 @@ pub enum Request {
     /// Like [`Request::Leave`], from a store whose memory outlives it: the replicas there are kept
     /// for its return too.
     Suspend(Joined),
+    /// [`Request::KeepEpoch`] for several. Answered by [`Response::Flags`], set for those still open.
+    KeepEpochs(Vec<KeepEpoch>),
+    /// Answered by [`Response::Flags`].
+    Links(LinkReport),
 }
 
 impl Request {

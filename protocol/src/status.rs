@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvmesh_wire::{Added, Address, ClusterId, Tag};
 use serde::{Deserialize, Serialize};
 
-use crate::{MasterId, StoreId, Tier};
+use crate::{BadLink, MasterId, StoreId, Tier};
 
 /// A master's role in the Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,4 +142,8 @@ pub struct Status {
     pub counters: BTreeMap<String, u64>,
     /// The logged cluster version. A master that does not send it is at version 1.
     pub cluster_version: Added<u16, { Tag::ClusterVersion as u16 }>,
+    /// The bad links that clients have reported, if there are any.
+    pub bad_links: Added<Vec<BadLink>, { Tag::BadLinks as u16 }>,
+    /// Set if a master can be reached from other hosts.
+    pub beyond_loopback: Added<bool, { Tag::BeyondLoopback as u16 }>,
 }

@@ -19,6 +19,7 @@ fn messages_keep_the_bytes_of_protocol_1() {
         .check::<Found>("Found")
         .check::<Grant>("Grant")
         .check::<Landing>("Landing")
+        .check::<LinkFault>("LinkFault")
         .check::<MasterRole>("MasterRole")
         .check::<MemberChange>("MemberChange")
         .check::<NamespaceChange>("NamespaceChange")

@@ -32,6 +32,8 @@ fn a_status_carries_the_cluster_version() {
         stores: Vec::new(),
         counters: BTreeMap::new(),
         cluster_version: 2.into(),
+        bad_links: Added(None),
+        beyond_loopback: Added(None),
     };
     let reply = Reply { id: 9, response: Response::Status(Box::new(status)) };
     assert_framed_as(&reply, include_bytes!("fixtures/v2/status.bin"));

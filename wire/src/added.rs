@@ -45,6 +45,10 @@ use crate::positional::{self, DecodeError};
 pub enum Tag {
     /// The logged cluster version, in the answer to a status request.
     ClusterVersion = 1,
+    /// The bad links between clients and stores, in a status.
+    BadLinks = 2,
+    /// Whether the masters serve other hosts, in a status.
+    BeyondLoopback = 3,
 }
 
 /// A field that protocol 1 does not have. It is `None` if the sender did not set it, does not know

@@ -33,6 +33,13 @@ impl Address {
         self.port
     }
 
+    /// Whether it is written so that it leads to the caller's own host. No name is looked up.
+    #[doc(hidden)]
+    pub fn is_loopback(&self) -> bool {
+        let ip = self.host.parse::<std::net::IpAddr>();
+        ip.map_or(self.host.eq_ignore_ascii_case("localhost"), |ip| ip.to_canonical().is_loopback())
+    }
+
     /// The same host with another port.
     pub fn with_port(&self, port: u16) -> Self {
         Self { host: self.host.clone(), port }

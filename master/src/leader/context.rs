@@ -76,6 +76,22 @@ impl Context<'_> {
         self.catalog.availability(self.catalog.object(slot), self.unix_ms)
     }
 
+    /// [`Self::availability`] as clients are told it: an object that only suspect stores have is
+    /// away. So it is a miss, and a put may take its key.
+    pub fn served(&self, slot: Slot) -> Availability {
+        let (availability, suspects) = (self.availability(slot), self.liveness.suspects());
+        if suspects.is_empty() {
+            return availability;
+        }
+        let (catalog, replicas) = (&*self.catalog, &self.catalog.object(slot).replicas);
+        let store_of = |medium| match availability {
+            Availability::InMemory => catalog.segments().get(&medium).map(|it| it.store),
+            _ => catalog.disks().get(&medium).map(|it| it.store),
+        };
+        let is_sound = replicas.media().filter_map(store_of).any(|it| !suspects.contains(&it));
+        if is_sound || !availability.is_readable() { availability } else { Availability::Away }
+    }
+
     pub fn is_silent(&self, store: StoreId) -> bool {
         self.liveness.is_silent(store, self.now)
     }

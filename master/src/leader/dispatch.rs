@@ -10,7 +10,7 @@ use super::components::Components;
 use super::context::{Context, Dirty, Handled, TIMER_PERIOD, millis};
 use super::liveness::StoreLiveness;
 use super::output::{Answer, Consistency, Output, RequestId};
-use super::requests::{edits, polls, puts, reads, status, stores};
+use super::requests::{edits, links, polls, puts, reads, status, stores};
 use super::stats::Stats;
 use super::writers::Writers;
 use crate::catalog::record::Record;
@@ -105,6 +105,7 @@ impl Leader {
         let has_more = self.call(catalog, now, |cx, parts| {
             if cx.now >= timers_due {
                 timers_due = cx.now + TIMER_PERIOD;
+                cx.liveness.review(cx.now);
                 parts.placement.refresh(cx);
                 parts.writers.expire(cx);
                 stores::remove_lost(cx, parts);
@@ -214,6 +215,7 @@ fn route(
     let (handled, needs): (Handled, _) = match request {
         Request::OpenEpoch => (parts.writers.open(cx).map(Response::Epoch), Replicated),
         Request::KeepEpoch(keep) => (parts.writers.keep(cx, keep).map(|_| Response::Done), Local),
+        Request::KeepEpochs(epochs) => (parts.writers.keep_all(cx, epochs), Local),
         Request::EndEpoch(keep) => {
             parts.writers.close(cx, keep);
             (Ok(Response::Done), Replicated)
@@ -227,9 +229,8 @@ fn route(
         Request::Release(holds) => (reads::release(cx, parts, holds), Local),
         Request::List(list) => (Ok(Response::Page(reads::list(cx, list))), Leadership),
         Request::Stat { namespace, keys } => (reads::stat(cx, namespace, keys), Leadership),
-        &Request::Unreachable(cluster, store) => {
-            (stores::report_unreachable(cx, protocol::Joined { cluster, store }), Local)
-        }
+        Request::Unreachable(..) => (Ok(Response::Done), Local),
+        Request::Links(report) => (links::report(cx, report), Local),
         Request::Status => (Ok(Response::Status(Box::new(status::cluster(cx)))), Leadership),
         Request::Namespaces => {
             (Ok(Response::Namespaces(status::namespaces(cx.catalog, cx.stats))), Leadership)

@@ -1,24 +1,23 @@
 //! Failure detection for stores: which are suspect, and which are lost.
 //!
 //! All evidence about a store's health enters here, and every verdict comes from here. A store is
-//! *silent* when its polls stop, *reported* when a client could not reach it, and *suspect* when
+//! *silent* when its polls stop, *reported* when most clients cannot reach it, and *suspect* when
 //! it is either. One that stays silent is *lost*.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use kvmesh_protocol::{BadLink, LinkReport};
+
+use super::links::LinkReports;
 use crate::catalog::Catalog;
 use crate::catalog::types::{MediumId, StoreId};
 use crate::settings::Settings;
-
-/// How long one client's report that a store is unreachable steers the other clients away.
-const REPORT_LASTS: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct Evidence {
     last_heard: Duration,
     disconnected: bool,
-    reported_until: Duration,
 }
 
 /// Has an entry for exactly the stores in the catalog.
@@ -28,6 +27,9 @@ pub struct StoreLiveness {
     disk_kept_for: Duration,
     stores: BTreeMap<StoreId, Evidence>,
     disks_away_since: BTreeMap<MediumId, Duration>,
+    links: LinkReports,
+    /// The verdicts as of the last poll or [`Self::review`], so that a lookup need not work them out.
+    suspects: BTreeSet<StoreId>,
     generation: u64,
 }
 
@@ -40,6 +42,8 @@ impl StoreLiveness {
             disk_kept_for: settings.disk_kept_for,
             stores: catalog.stores().keys().map(|&id| (id, Evidence::default())).collect(),
             disks_away_since: BTreeMap::new(),
+            links: LinkReports::default(),
+            suspects: BTreeSet::new(),
             generation: 0,
         }
     }
@@ -51,6 +55,7 @@ impl StoreLiveness {
 
     pub fn on_gone(&mut self, store: StoreId) {
         self.stores.remove(&store);
+        self.suspects.remove(&store);
     }
 
     pub fn on_poll(&mut self, store: StoreId, now: Duration) {
@@ -62,13 +67,28 @@ impl StoreLiveness {
         self.update(store, now, |it| it.disconnected = true);
     }
 
-    /// A client could not reach the store.
-    pub fn on_reported(&mut self, store: StoreId, now: Duration) {
-        self.update(store, now, |it| it.reported_until = now + REPORT_LASTS);
+    /// It takes effect at the next [`Self::review`].
+    pub fn on_link_report(&mut self, report: LinkReport, now: Duration) {
+        self.links.insert(report, now);
     }
 
-    /// Changes whenever new evidence changes a verdict, so that caches can use it as their key.
-    /// Verdicts also change as time passes, which this does not track.
+    /// Call it periodically: verdicts change as time passes.
+    pub fn review(&mut self, now: Duration) {
+        self.links.expire(now);
+        self.suspects =
+            self.stores.keys().copied().filter(|&id| self.is_suspect(id, now)).collect();
+    }
+
+    pub fn suspects(&self) -> &BTreeSet<StoreId> {
+        &self.suspects
+    }
+
+    pub fn bad_links(&self) -> Vec<BadLink> {
+        self.links.list(|store| self.stores.contains_key(&store))
+    }
+
+    /// Changes whenever a poll or a closed connection changes a verdict, so that caches can use it
+    /// as their key. It does not track what time and clients' reports change.
     pub fn generation(&self) -> u64 {
         self.generation
     }
@@ -82,12 +102,12 @@ impl StoreLiveness {
         evidence.disconnected || now - evidence.last_heard >= self.suspect_after
     }
 
-    pub fn is_reported(&self, store: StoreId, now: Duration) -> bool {
-        now < self.stores[&store].reported_until
+    pub fn is_reported(&self, store: StoreId) -> bool {
+        self.links.most_cannot_reach(store)
     }
 
     pub fn is_suspect(&self, store: StoreId, now: Duration) -> bool {
-        self.is_silent(store, now) || self.is_reported(store, now)
+        self.is_silent(store, now) || self.is_reported(store)
     }
 
     /// The stores that have been silent for so long that they are to be removed.
@@ -108,9 +128,12 @@ impl StoreLiveness {
     }
 
     fn update(&mut self, store: StoreId, now: Duration, change: impl FnOnce(&mut Evidence)) {
-        let verdicts = |it: &Self| (it.is_silent(store, now), it.is_reported(store, now));
-        let before = verdicts(self);
+        let was_silent = self.is_silent(store, now);
         change(self.stores.get_mut(&store).expect("every store has an entry"));
-        self.generation += u64::from(verdicts(self) != before);
+        self.generation += u64::from(self.is_silent(store, now) != was_silent);
+        match self.is_suspect(store, now) {
+            true => self.suspects.insert(store),
+            false => self.suspects.remove(&store),
+        };
     }
 }

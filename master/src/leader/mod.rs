@@ -10,6 +10,7 @@ mod convert;
 mod dispatch;
 mod gc;
 mod holds;
+mod links;
 mod liveness;
 mod orders;
 mod output;

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use kvmesh_protocol::limits::{MAX_KEYS_PER_REQUEST, check_count};
 use kvmesh_protocol::wire::Epoch;
-use kvmesh_protocol::{KeepEpoch, Refusal, WriteId};
+use kvmesh_protocol::{KeepEpoch, Refusal, Response, WriteId};
 
-use super::context::Context;
+use super::context::{Context, Handled};
 use crate::catalog::record::Record;
 use crate::catalog::types::WriterId;
 use crate::catalog::{Catalog, Write};
 
-const MAX_EPOCHS: usize = 65_536;
+/// A client keeps up to eight, and 16,384 may be connected.
+const MAX_EPOCHS: usize = 131_072;
 
 /// The most writes that one writer may have begun since the oldest that it has not settled.
 const MAX_UNSETTLED: usize = 131_072;
@@ -52,6 +54,12 @@ impl Writers {
         }
         self.last_heard.insert(id, cx.now);
         Ok(id)
+    }
+
+    /// [`Self::keep`] for each, with a flag for those that are still open.
+    pub fn keep_all(&mut self, cx: &mut Context, epochs: &[KeepEpoch]) -> Handled {
+        check_count("epochs", epochs.len(), MAX_KEYS_PER_REQUEST)?;
+        Ok(Response::Flags(epochs.iter().map(|keep| self.keep(cx, keep).is_ok()).collect()))
     }
 
     pub fn close(&mut self, cx: &mut Context, keep: &KeepEpoch) {

@@ -83,7 +83,7 @@ pub fn list_targets(cx: &Context) -> Targets {
         }
         let offer = &store.registration.offer;
         let names = [name_hash(&offer.host), name_hash(&offer.address.0.to_string())];
-        let (site, reported) = (Site::new(id, offer), cx.liveness.is_reported(id, cx.now));
+        let (site, reported) = (Site::new(id, offer), cx.liveness.is_reported(id));
         for &medium in &store.registration.segments {
             let target = Target { medium, site, names, reported };
             targets.all.push(target);

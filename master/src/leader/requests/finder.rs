@@ -46,7 +46,7 @@ impl Finder {
 
     /// The key's object if it can be read, or else why not.
     pub fn readable(&self, cx: &Context, key: &str) -> Result<(Slot, Availability), Absence> {
-        let known = match self.slot(cx, key).map(|slot| (slot, cx.availability(slot))) {
+        let known = match self.slot(cx, key).map(|slot| (slot, cx.served(slot))) {
             Some((slot, availability)) if availability.is_readable() => {
                 return Ok((slot, availability));
             }

@@ -2,6 +2,7 @@
 
 pub mod edits;
 mod finder;
+pub mod links;
 pub mod polls;
 pub mod puts;
 pub mod reads;

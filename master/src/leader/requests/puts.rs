@@ -74,7 +74,7 @@ pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> H
     let stored: Vec<Option<Slot>> = (objects.iter().zip(&hashes))
         .map(|(object, &hash)| {
             let find = || cx.catalog.objects().find(namespace, hash, object.key.as_bytes());
-            (!terms.replace).then(find)?.filter(|&slot| cx.availability(slot).is_readable())
+            (!terms.replace).then(find)?.filter(|&slot| cx.served(slot).is_readable())
         })
         .collect();
     // Counted as uses before any eviction, so that the rest of a prompt does not evict its
@@ -274,13 +274,10 @@ fn outcomes(
     let mut vacancies = catalog.objects().vacancies();
     let mut slot_for = |PendingObject { key, replicas, .. }: &PendingObject| {
         replicas.iter().find(|replica| catalog.has_medium(replica.medium))?;
-        match catalog.objects().find(namespace, hasher.hash(key.as_bytes()), key.as_bytes()) {
-            // The first put wins, also if its disk has only now come back.
-            Some(slot) if !reservation.replace && cx.availability(slot).is_readable() => None,
-            // A key keeps its slot, so that a listing meets it once.
-            Some(slot) => Some(slot),
-            None => vacancies.next(),
-        }
+        // A put that was granted wins over an object that has come back since. The key keeps its
+        // slot, so that a listing meets it once.
+        let slot = catalog.objects().find(namespace, hasher.hash(key.as_bytes()), key.as_bytes());
+        slot.or_else(|| vacancies.next())
     };
     let outcome = |(item, landing): (&Item, &Landing)| match (item.pending(), landing) {
         (Some(pending), Landing::Landed) => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::{NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
 
 use crate::catalog::types::{StoreId, Tier};
@@ -51,6 +52,8 @@ pub fn cluster(cx: &Context) -> Status {
     let missing_replicas = catalog.orphans() + cx.stats.away.repairable(catalog);
     Status {
         cluster_version: catalog.version().0.into(),
+        bad_links: Added(Some(cx.liveness.bad_links()).filter(|links| !links.is_empty())),
+        beyond_loopback: Added(None),
         healthy: !stores.is_empty() && stores.iter().all(|it| it.state != StoreState::Suspect),
         cluster: cx.cluster,
         term: cx.term,

@@ -145,13 +145,6 @@ pub fn change(cx: &mut Context, parts: &mut Components, change: StoreChange) -> 
     Ok(Response::Done)
 }
 
-pub fn report_unreachable(cx: &mut Context, store: Joined) -> Handled {
-    if let Ok(store) = identify(cx, store) {
-        cx.liveness.on_reported(store, cx.now);
-    }
-    Ok(Response::Done)
-}
-
 pub fn on_disconnected(cx: &mut Context, parts: &mut Components, store: StoreId) {
     if cx.catalog.stores().contains_key(&store) {
         cx.liveness.on_disconnected(store, cx.now);

@@ -68,6 +68,8 @@ impl Node {
             MasterStatus { id, address, role, log_index: self.matched(id) }
         };
         status.masters = self.group().members().map(describe).collect();
+        status.beyond_loopback.0 =
+            status.masters.iter().any(|it| !it.address.is_loopback()).then_some(true);
         status.durable = self.durable;
         status.healthy &= self.group().ids().all(|id| self.reaches(id));
     }

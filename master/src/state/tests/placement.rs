@@ -81,22 +81,71 @@ fn an_empty_store_in_a_full_pool_gets_more_than_its_share_but_not_all() {
     assert!((30..55).contains(&share), "{share}%");
 }
 
+fn report(cluster: &mut Cluster, client: u128, host: &str, unreachable: &[StoreId]) {
+    let faults = unreachable.iter().map(|&store| (store, LinkFault::Unreachable)).collect();
+    let (client, host) = (wire::Incarnation::from_bits(client), host.to_owned());
+    cluster.ask(Request::Links(LinkReport { cluster: CLUSTER, client, host, pid: 1, faults }));
+    cluster.advance(SECOND / 10);
+}
+
 #[test]
-fn a_store_that_clients_cannot_reach_is_avoided_for_a_while() {
+fn a_few_clients_that_cannot_reach_a_store_do_not_take_it_from_the_rest() {
     let mut cluster = Cluster::new();
-    let [sick, sound] = ["sick", "sound"].map(|host| cluster.add_store(host, 16 * MIB));
-    assert_eq!(share_on(&mut cluster, &PutTerms { avoid: vec![sick], ..terms() }, "sick", 50), 0);
+    let [store, _] = ["cut", "other"].map(|host| cluster.add_store(host, 16 * MIB));
+    assert_eq!(share_on(&mut cluster, &PutTerms { avoid: vec![store], ..terms() }, "cut", 50), 0);
+    cluster.ask(Request::Unreachable(CLUSTER, store));
+    (0..8).for_each(|client| report(&mut cluster, client, "one", &[store]));
+    report(&mut cluster, 8, "two", &[store]);
+    assert!(cluster.status().healthy);
+
+    (9..12).for_each(|client| report(&mut cluster, client, &format!("sound-{client}"), &[]));
+    report(&mut cluster, 12, "three", &[store]);
+    assert!(share_on(&mut cluster, &terms(), "cut", 50) > 20);
+    assert_eq!(cluster.status().bad_links.0.unwrap().len(), 10);
+    cluster.advance(17 * SECOND);
+    assert_eq!(cluster.status().bad_links.0, None);
+}
+
+#[test]
+fn a_store_that_most_hosts_cannot_reach_is_suspect_until_they_can() {
+    let mut cluster = Cluster::new();
+    let sick = cluster.add_store("sick", 16 * MIB);
+    cluster.put(&["only".into()], BLOCK);
+    let sound = cluster.add_store("sound", 16 * MIB);
     cluster.put_on(&PutTerms { replicas: 2, ..terms() }, &["both".into()], BLOCK);
 
-    cluster.ask(Request::Unreachable(CLUSTER, sick));
+    (0..3).for_each(|client| report(&mut cluster, client, &client.to_string(), &[sick]));
     assert_eq!(share_on(&mut cluster, &terms(), "sick", 50), 0);
     let routes = cluster.locate(&["both".into()], Purpose::Get, None).routes;
-    assert!(routes.iter().all(|route| route.doubtful == (route.store == sick)));
-    assert!(!cluster.status().healthy);
-    cluster.advance(4 * SECOND);
+    assert!(routes.len() == 2 && routes.iter().all(|it| it.doubtful == (it.store == sick)));
+    assert_eq!((cluster.status().healthy, cluster.get("only")), (false, Found::Missing));
+
+    report(&mut cluster, 0, "0", &[]);
     assert!(share_on(&mut cluster, &terms(), "sick", 50) > 20);
+    assert_eq!(hosts(&mut cluster, "only"), ["sick"]);
 
     cluster.ask(Request::Leave(Joined { cluster: CLUSTER, store: sound }));
-    cluster.ask(Request::Unreachable(CLUSTER, sick));
-    assert_eq!(share_on(&mut cluster, &terms(), "sick", 5), 100);
+    report(&mut cluster, 0, "0", &[sick]);
+    assert!(matches!(cluster.try_one(&terms(), "last resort", BLOCK), Grant::Write(_)));
+}
+
+#[test]
+fn a_silent_stores_keys_miss_and_can_be_stored_again_or_removed() {
+    let mut cluster = Cluster::new();
+    let silent = cluster.add_store("silent", 16 * MIB);
+    let all = ["kept", "stored again", "removed"].map(String::from);
+    cluster.put(&all, BLOCK);
+    cluster.add_store("other", 16 * MIB);
+    cluster.model(silent).silent = true;
+    cluster.advance(2 * SECOND);
+    assert_eq!(cluster.present(&all), 0);
+    cluster.put(&all[1..2], BLOCK);
+    cluster.edit(&all[2..], Edit::Remove);
+
+    cluster.model(silent).silent = false;
+    cluster.advance(SECOND);
+    assert_eq!(hosts(&mut cluster, "kept"), ["silent"]);
+    assert_eq!(hosts(&mut cluster, "stored again"), ["other"]);
+    assert_eq!(cluster.get("removed"), Found::Missing);
+    cluster.check();
 }

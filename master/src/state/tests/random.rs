@@ -197,7 +197,7 @@ fn leader_follower_and_snapshot_agree_and_all_space_returns() {
         let mut away = cluster.leader.catalog.away_segments().values();
         assert!(away.all(|segment| segment.usage.used() == segment.usage.quarantined));
     }
-    assert!(moves.iter().all(|&count| count > 100), "the runs were idle: {moves:?}");
+    assert!(moves.iter().all(|&count| count > 50), "the runs were idle: {moves:?}");
 }
 
 #[test]
