@@ -1,6 +1,7 @@
 //! The control connection between two engines: authentication, region look-ups, permits, notices,
 //! and the transports' own set-up requests.
 
+mod accepted;
 mod connection;
 mod dial;
 mod handshakes;
@@ -11,6 +12,7 @@ pub(crate) mod notice;
 mod protocol_1_tests;
 mod server;
 mod session;
+mod stream_pool;
 
 pub(crate) use connection::Connection;
 pub(crate) use local::LocalEngine;

@@ -1,35 +1,39 @@
-//! The listener: one thread that accepts and authenticates, and one for each authenticated socket.
+//! The listener: one thread that accepts and authenticates, and one for each authenticated socket
+//! while there are few enough.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvmesh_wire::{Address, Trust, admission};
-use parking_lot::Mutex;
+use kvmesh_wire::{Address, Trust};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use socket2::{SockAddr, Socket, Type};
 
+use super::accepted::{Connections, log_end};
 use super::handshakes::{Authenticated, PendingHandshakes};
+use super::stream_pool::StreamPool;
 use super::{LocalEngine, session};
 use crate::sys::socket::{FramedSocket, host_socket_name};
 use crate::types::POLL_INTERVAL;
 use crate::{Error, ErrorKind, Result};
 
-/// The most authenticated sockets that an engine serves. Further ones are closed at once.
-const MAX_CONNECTIONS: usize = 16_384;
+/// The most sockets with a thread of their own, which every control connection needs. Together with
+/// the [`StreamPool`]'s, this stays below the threads that a process can have.
+const MAX_SESSIONS: usize = 12_288;
+/// While there are more than this, a new TCP stream goes to the [`StreamPool`].
+const POOL_STREAMS_ABOVE: usize = 1024;
+const LISTEN_BACKLOG: i32 = 16_384;
 /// Callers that are turned away try again, and would otherwise fill the log.
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
-/// Open sockets, and how to end each.
-type Connections = HashMap<RawFd, (Arc<Socket>, Shutdown)>;
-
 pub(crate) struct Server {
     stop: OwnedFd,
-    /// `None` once stopped.
-    connections: Mutex<Option<Connections>>,
+    connections: Connections,
+    /// Each socket's own thread holds a clone, which counts them.
+    sessions: Arc<()>,
+    pool: Arc<StreamPool>,
 }
 
 /// Binds `address`, if `trust` allows listening there.
@@ -50,7 +54,7 @@ fn listen(address: &SockAddr) -> io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     socket.bind(address)?;
-    socket.listen(MAX_CONNECTIONS as i32)?;
+    socket.listen(LISTEN_BACKLOG)?;
     Ok(socket)
 }
 
@@ -61,7 +65,9 @@ impl Server {
             listeners.push(listen(&host_socket_name(local.greeter.incarnation)?)?);
         }
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
-        let server = Arc::new(Self { stop, connections: Mutex::new(Some(HashMap::new())) });
+        let pool = StreamPool::new(&stop, local.workers.threads.clone())?;
+        let (connections, sessions) = (Connections::new(), Arc::default());
+        let server = Arc::new(Self { stop, connections, sessions, pool });
         let (accepting, shared) = (server.clone(), local.clone());
         local.workers.threads.spawn("accept", move || accepting.accept(&shared, &listeners))?;
         Ok(server)
@@ -69,9 +75,8 @@ impl Server {
 
     pub fn stop(&self) {
         let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
-        for (socket, how) in self.connections.lock().take().unwrap_or_default().into_values() {
-            let _ = socket.shutdown(how);
-        }
+        self.connections.close();
+        self.pool.clear();
     }
 
     fn accept(self: Arc<Self>, local: &Arc<LocalEngine>, listeners: &[Socket]) {
@@ -131,42 +136,26 @@ impl Server {
         (ready.collect(), incoming)
     }
 
-    fn spawn_session(
-        self: &Arc<Self>,
-        local: &Arc<LocalEngine>,
-        peer: Authenticated,
-    ) -> Result<()> {
-        let Authenticated { socket: mut stream, watch, incarnation } = peer;
-        admission::check_reserve(&stream.socket)
-            .map_err(|short| Error::exhausted("serve another peer from this process", short))?;
-        let key = stream.socket.as_raw_fd();
-        // A Unix socket that is shut both ways would look as if its caller had died, and
-        // a fence would stop waiting for its copies.
-        let how = if stream.same_host { Shutdown::Read } else { Shutdown::Both };
-        match self.connections.lock().as_mut() {
-            None => return Ok(()),
-            Some(all) if all.len() < MAX_CONNECTIONS => {
-                all.insert(key, (stream.socket.clone(), how))
+    fn spawn_session(&self, local: &Arc<LocalEngine>, peer: Authenticated) -> Result<()> {
+        let Authenticated { socket, watch, incarnation } = peer;
+        let Some(mut accepted) = self.connections.add(socket)? else { return Ok(()) };
+        if Arc::strong_count(&self.sessions) > MAX_SESSIONS {
+            return Err(Error::exhausted("serve another peer", "too many are connected"));
+        }
+        let (shared, sessions, pool) = (local.clone(), self.sessions.clone(), self.pool.clone());
+        let serve = move || {
+            let opened = session::open(&shared, &mut accepted.socket, watch, incarnation)?;
+            let Some(mut stream) = opened else { return Ok(()) };
+            if Arc::strong_count(&sessions) > POOL_STREAMS_ABOVE {
+                return pool.add(accepted, stream);
             }
-            Some(_) => return Err(Error::exhausted("accept", "too many connections are open")),
+            loop {
+                stream.serve_request(&mut accepted.socket)?;
+            }
         };
-        let (server, shared) = (self.clone(), local.clone());
-        let spawned = local.workers.threads.spawn("serve", move || {
-            match session::serve(&shared, &mut stream, watch, incarnation) {
-                // The caller sees only a closed connection, so the cause has to show here.
-                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Exhausted) => {
-                    tracing::warn!(%error, "could not serve a peer");
-                }
-                outcome => tracing::debug!(?outcome, "a connection ended"),
-            }
-            // A fence or a forked child may hold the socket, so dropping it is not enough.
-            let _ = stream.socket.shutdown(how);
-            server.forget(key);
-        });
-        spawned.inspect_err(|_| self.forget(key))
-    }
-
-    fn forget(&self, key: RawFd) {
-        self.connections.lock().as_mut().map(|all| all.remove(&key));
+        local
+            .workers
+            .threads
+            .spawn("serve", move || serve().unwrap_or_else(|error| log_end(&error)))
     }
 }

@@ -16,22 +16,22 @@ use crate::transport::{Caller, Reply, Service};
 use crate::types::{Deadline, POLL_INTERVAL};
 use crate::{Result, Transport};
 
-/// Serves `socket` until it closes.
-pub(super) fn serve(
+/// Serves a control connection until it closes. For a stream, returns what will serve its requests.
+pub(super) fn open(
     local: &LocalEngine,
     socket: &mut FramedSocket,
     watch: PeerWatch,
     incarnation: Incarnation,
-) -> Result<()> {
+) -> Result<Option<Box<dyn Service>>> {
     socket.clear_timeouts()?;
     let same_host = socket.same_host;
     let caller = Caller { incarnation, same_host, regions: local.regions.clone() };
     match socket.receive(&Deadline::default())? {
-        Opening::Stream => start_service(local, Transport::Tcp as u8, caller)?.serve_stream(socket),
+        Opening::Stream => Ok(Some(start_service(local, Transport::Tcp as u8, caller)?)),
         Opening::Control => {
             let watch = watch.or(socket.take_descriptors()?.pop());
             let permits = same_host.then(|| PermitIssuer::new(watch)).transpose()?;
-            Session { local, caller, permits, services: HashMap::new() }.run(socket)
+            Session { local, caller, permits, services: HashMap::new() }.run(socket).map(|()| None)
         }
     }
 }

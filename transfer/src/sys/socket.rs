@@ -189,6 +189,11 @@ impl FramedSocket {
         Ok(codec::decode(&frame[LENGTH_BYTES..]).map_err(io::Error::from)?)
     }
 
+    /// Whether bytes have been received ahead of the frames taken so far.
+    pub fn has_unread(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
     /// The descriptors that came with the frames received so far.
     pub fn take_descriptors(&mut self) -> Result<Vec<OwnedFd>> {
         let descriptors = std::mem::take(&mut self.descriptors);

@@ -114,16 +114,15 @@ pub(crate) struct Caller {
     pub regions: Arc<RegionTable>,
 }
 
-/// A transport's listening end on one accepted socket. It runs on that socket's thread, and is
-/// dropped when the socket closes.
+/// A transport's listening end on one accepted socket. It is dropped when the socket closes.
 pub(crate) trait Service: Send {
     /// Answers one [`Context::call_service`].
     fn answer(&mut self, _request: &[u8]) -> Result<Reply, Refusal> {
         Err(Refusal::not_offered())
     }
 
-    /// Serves a socket from [`Context::open_stream`] until it closes.
-    fn serve_stream(&mut self, _stream: &mut FramedSocket) -> Result<()> {
+    /// Waits for one request on a socket from [`Context::open_stream`], and serves it.
+    fn serve_request(&mut self, _stream: &mut FramedSocket) -> Result<()> {
         Err(Error::from(Refusal::not_offered()))
     }
 }

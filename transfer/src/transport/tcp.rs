@@ -45,7 +45,7 @@ const MAX_REQUEST_PIECES: usize = 1 << 16;
 const MIN_SENDFILE_JOB_BYTES: u64 = 1 << 20;
 const MIN_SENDFILE_EXTENT_BYTES: u64 = 32 << 10;
 
-/// Each idle stream costs the peer a thread.
+/// Each idle stream costs the peer a descriptor, and may cost it a thread.
 const MAX_IDLE_STREAMS: usize = 64;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 
@@ -73,7 +73,7 @@ impl Driver for Tcp {
     }
 
     fn service(&self, caller: Caller) -> Option<Box<dyn Service>> {
-        Some(Box::new(TcpService(caller)))
+        Some(Box::new(TcpService { caller, access: None }))
     }
 }
 
@@ -241,17 +241,16 @@ impl Access for ActiveStream {
     }
 }
 
-struct TcpService(Caller);
-
-impl Service for TcpService {
-    fn serve_stream(&mut self, stream: &mut FramedSocket) -> Result<()> {
-        serve(stream, &self.0)
-    }
+struct TcpService {
+    caller: Caller,
+    access: Option<Arc<ActiveStream>>,
 }
 
-fn serve(stream: &mut FramedSocket, caller: &Caller) -> Result<()> {
-    let (access, deadline) = (Arc::new(ActiveStream(stream.socket.clone())), Deadline::default());
-    loop {
+impl Service for TcpService {
+    fn serve_request(&mut self, stream: &mut FramedSocket) -> Result<()> {
+        let access =
+            self.access.get_or_insert_with(|| Arc::new(ActiveStream(stream.socket.clone())));
+        let (caller, deadline) = (&self.caller, Deadline::default());
         let Header { direction, region, token, may_sendfile, extents } =
             stream.receive(&deadline)?;
         let bytes = extents.iter().fold(0, |sum, (_, length)| length.saturating_add(sum));
@@ -270,8 +269,7 @@ fn serve(stream: &mut FramedSocket, caller: &Caller) -> Result<()> {
                     may_sendfile && bytes >= extents.len() as u64 * MIN_SENDFILE_EXTENT_BYTES;
                 if let (true, Some(file)) = (worthwhile, entry.backing.file()) {
                     stream.send(&Status::Ok(()), &deadline)?;
-                    stream.sendfile(file, &extents)?;
-                    continue;
+                    return stream.sendfile(file, &extents);
                 }
                 // SAFETY: the pieces lie in the region, which stays while it is admitted.
                 unsafe { send(stream, &Status::Ok(()), span, place, &deadline)? };
@@ -287,5 +285,6 @@ fn serve(stream: &mut FramedSocket, caller: &Caller) -> Result<()> {
                 stream.send(&Status::Err(refusal), &deadline)?;
             }
         }
+        Ok(())
     }
 }
