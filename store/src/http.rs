@@ -57,7 +57,7 @@ fn routes(config: &StoreConfig, status: Arc<StatusWatch>) -> Router {
         .route("/", get(async || "a kvmesh store: /metrics, /healthz, /readyz\n"))
         .route("/metrics", get(async move || metrics()))
         .route("/healthz", get(async move || verdict(alive.failure())))
-        .route("/readyz", get(async move || verdict(ready.wait_until_joined(Duration::ZERO).err())))
+        .route("/readyz", get(async move || verdict(ready.why_not_ready())))
 }
 
 fn verdict(problem: Option<StoreError>) -> (StatusCode, String) {

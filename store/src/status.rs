@@ -1,11 +1,13 @@
-//! Whether the store has joined, as the agent tells other threads.
+//! Whether the store has joined and its disks work, as other threads see it.
 
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use kvmesh_protocol::Joined;
 use kvmesh_protocol::wire::Address;
 use parking_lot::{Condvar, Mutex};
 
+use crate::disk::Disk;
 use crate::error::StoreError;
 
 #[derive(Clone)]
@@ -21,11 +23,27 @@ pub(crate) enum JoinState {
 pub(crate) struct StatusWatch {
     state: Mutex<JoinState>,
     changed: Condvar,
+    /// Weak, so that a stopped store lets go of its directories.
+    disks: OnceLock<Vec<Weak<Disk>>>,
 }
 
 impl StatusWatch {
     pub fn new(state: JoinState) -> Self {
-        Self { state: Mutex::new(state), changed: Condvar::new() }
+        Self { state: Mutex::new(state), changed: Condvar::new(), disks: OnceLock::new() }
+    }
+
+    pub fn watch_disks(&self, disks: &[Arc<Disk>]) {
+        self.disks.get_or_init(|| disks.iter().map(Arc::downgrade).collect());
+    }
+
+    /// What keeps the store from doing all its work, if anything does.
+    pub fn why_not_ready(&self) -> Option<StoreError> {
+        let mut disks = self.disks.get().into_iter().flatten().filter_map(Weak::upgrade);
+        let failure = |disk: Arc<Disk>| {
+            let (path, cause) = (disk.path(), disk.failure()?);
+            Some(StoreError::new(format!("the disk at {path:?} fails to write: {cause}")))
+        };
+        self.wait_until_joined(Duration::ZERO).err().or_else(|| disks.find_map(failure))
     }
 
     /// Returns the state before.

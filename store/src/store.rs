@@ -18,7 +18,7 @@ use crate::http;
 use crate::segments::Segments;
 use crate::status::{JoinState, StatusWatch};
 
-/// Twice what pulls need, so that the DNS lookups of a failover never wait behind stalled pulls.
+/// Twice what pulls need, so that audits and allocations never wait behind stalled pulls.
 const WORKERS: usize = 2 * PULL_WORKERS;
 /// How long a stopping store waits to tell the leader, who otherwise notices by its silence.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -57,6 +57,7 @@ impl Store {
         let engine = Engine::start(engine).map_err(StoreError::new)?;
         let disks = config.disks.iter().map(|(path, bytes)| Disk::open(path, *bytes).map(Arc::new));
         let disks = disks.collect::<Result<Vec<_>, _>>()?;
+        status.watch_disks(&disks);
         let segments = Segments::allocate(&engine, &config)?;
         let keeps_memory = config.memory_dir.is_some();
         let start_agent = {

@@ -53,6 +53,15 @@ impl Directory {
         self.path.join("kvmesh-index")
     }
 
+    /// Checks that the file system takes `bytes` more.
+    pub fn check_room(&self, bytes: usize) -> io::Result<()> {
+        let path = self.path.join("kvmesh-probe");
+        let file = open_or_create().open(&path)?;
+        fs::remove_file(path)?;
+        file.write_all_at(&vec![0xFF; bytes], 0)?;
+        file.sync_data()
+    }
+
     pub fn data_file(&self, number: usize) -> PathBuf {
         self.path.join(format!("kvmesh-data-{number}"))
     }

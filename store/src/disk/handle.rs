@@ -63,8 +63,8 @@ impl Disk {
         let (used_bytes, direct) = (bytes - space.free_bytes(), files.is_direct());
         tracing::info!(?path, bytes, used_bytes, direct, "opened a disk");
 
-        let (audit_needed, stopping) = Default::default();
-        let shared = Arc::new(Shared { files, index, audit_needed, stopping, directory });
+        let (audit_needed, stopping, failure) = Default::default();
+        let shared = Arc::new(Shared { files, index, audit_needed, stopping, failure, directory });
         let (changes, waiting_changes) = bounded(MAX_WAITING_BATCHES);
         let (reads, waiting_reads) = bounded(MAX_WAITING_BATCHES);
         let (alive, ended) = bounded::<()>(0);
@@ -87,6 +87,15 @@ impl Disk {
 
     pub fn offer(&self) -> DiskOffer {
         DiskOffer { id: self.id(), bytes: self.shared.files.bytes() }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.shared.directory.path()
+    }
+
+    /// Why its writes fail, while they do.
+    pub fn failure(&self) -> Option<String> {
+        self.shared.failure.lock().clone()
     }
 
     /// Frees the space of `replicas`, before any demotion that is started later.

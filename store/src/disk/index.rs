@@ -2,6 +2,8 @@
 
 use std::ops::Bound;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{PoisonError, RwLock};
 use std::{fs, io, panic};
 
 use kvmesh_protocol::wire::codec::Format;
@@ -16,8 +18,10 @@ const ID_KEY: &[u8] = b"id";
 const CACHE_BYTES: u64 = 64 << 20;
 
 pub struct Index {
-    tree: sled::Db,
+    /// `None` after [`Self::reopen`] has failed.
+    tree: RwLock<Option<sled::Db>>,
     id: DiskId,
+    is_broken: AtomicBool,
 }
 
 impl Index {
@@ -32,7 +36,7 @@ impl Index {
         let attempt = || retry_while_locked(|| Self::load(&path, bytes), is_locked);
         let damage = match panic::catch_unwind(attempt) {
             Ok(Ok(loaded)) => return Ok(loaded),
-            Ok(Err(sled::Error::Io(error))) if error.raw_os_error().is_some() => return Err(error),
+            Ok(Err(sled::Error::Io(error))) if is_systems(&error) => return Err(error),
             Ok(Err(error)) if is_locked(&error) => return Err(error.into()),
             Ok(Err(error)) => error.to_string(),
             Err(_) => "it is inconsistent".to_owned(),
@@ -40,6 +44,36 @@ impl Index {
         tracing::warn!(?path, damage, "the index is damaged, so the disk starts empty");
         fs::remove_dir_all(&path)?;
         Ok(Self::load(&path, bytes)?)
+    }
+
+    /// Whether a change has failed. sled then refuses all others, until [`Self::reopen`].
+    pub fn is_broken(&self) -> bool {
+        self.is_broken.load(Ordering::Relaxed)
+    }
+
+    /// Goes back to what was last flushed, and works out the free space anew. Readers wait for it.
+    pub fn reopen(&self, directory: &Directory, bytes: u64) -> io::Result<FreeSpace> {
+        let mut tree = self.tree.write().unwrap_or_else(PoisonError::into_inner);
+        // sled locks its files, so the old instance has to go first.
+        *tree = None;
+        let (reopened, space) = Self::open(directory, bytes)?;
+        if reopened.id != self.id {
+            // The masters know the disk by its old id until the store next joins.
+            reopened.change(|tree| tree.insert(ID_KEY, &self.id.0.to_be_bytes()))?;
+            reopened.flush()?;
+        }
+        *tree = reopened.tree.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.is_broken.store(false, Ordering::Relaxed);
+        Ok(space)
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&sled::Db) -> sled::Result<T>) -> io::Result<T> {
+        let tree = self.tree.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(read(tree.as_ref().ok_or_else(|| io::Error::other("the index is not open"))?)?)
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&sled::Db) -> sled::Result<T>) -> io::Result<T> {
+        self.read(change).inspect_err(|_| self.is_broken.store(true, Ordering::Relaxed))
     }
 
     fn load(path: &Path, bytes: u64) -> sled::Result<(Self, FreeSpace)> {
@@ -68,7 +102,7 @@ impl Index {
             }
         }
         tree.flush()?;
-        Ok((Self { tree, id: DiskId(id) }, space))
+        Ok((Self { tree: RwLock::new(Some(tree)), id: DiskId(id), is_broken: false.into() }, space))
     }
 
     pub fn id(&self) -> DiskId {
@@ -76,31 +110,40 @@ impl Index {
     }
 
     pub fn get(&self, replica: ReplicaId) -> io::Result<Option<Extents>> {
-        Ok(self.tree.get(key_of(replica))?.and_then(|value| extents_in(&value)))
+        Ok(self.read(|tree| tree.get(key_of(replica)))?.and_then(|value| extents_in(&value)))
     }
 
     /// Returns the extents that the replica had before, if any.
     pub fn insert(&self, replica: ReplicaId, extents: &Extents) -> io::Result<Option<Extents>> {
-        let before = self.tree.insert(key_of(replica), ENTRY.encode(extents))?;
+        let before = self.change(|tree| tree.insert(key_of(replica), ENTRY.encode(extents)))?;
         Ok(before.and_then(|value| extents_in(&value)))
     }
 
     pub fn remove(&self, replica: ReplicaId) -> io::Result<Option<Extents>> {
-        Ok(self.tree.remove(key_of(replica))?.and_then(|value| extents_in(&value)))
+        Ok(self.change(|tree| tree.remove(key_of(replica)))?.and_then(|value| extents_in(&value)))
     }
 
     /// Makes all changes so far survive the end of this process.
     pub fn flush(&self) -> io::Result<()> {
-        Ok(self.tree.flush().map(drop)?)
+        self.change(|tree| tree.flush()).map(drop)
     }
 
     /// Up to `most` replicas in order, from the one that follows `after`.
     pub fn list(&self, after: Option<ReplicaId>, most: usize) -> io::Result<Vec<ReplicaId>> {
         let start = after.map_or(Bound::Unbounded, |replica| Bound::Excluded(key_of(replica)));
-        let keys = self.tree.range((start, Bound::Unbounded)).keys();
-        let replicas = keys.filter_map(|key| key.map(|key| replica_of(&key)).transpose());
-        Ok(replicas.take(most).collect::<sled::Result<_>>()?)
+        self.read(|tree| {
+            let keys = tree.range((start, Bound::Unbounded)).keys();
+            keys.filter_map(|key| key.map(|key| replica_of(&key)).transpose()).take(most).collect()
+        })
     }
+}
+
+/// Whether the system failed a call, which is no sign of damage. An error that has crossed sled's
+/// threads keeps only its kind.
+fn is_systems(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    error.raw_os_error().is_some()
+        || matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge | ReadOnlyFilesystem)
 }
 
 fn extents_in(value: &[u8]) -> Option<Extents> {

@@ -176,6 +176,13 @@ impl IoBuffer {
         Ok(())
     }
 
+    /// Writes zeros to one block, to see whether the disk takes them.
+    pub fn clear_block(&mut self, files: &Files, offset: u64) -> io::Result<()> {
+        let block = self.aligned(BLOCK);
+        block.fill(0);
+        files.write(offset, block)
+    }
+
     /// Reads objects into memory. One that the disk cannot deliver counts as damaged.
     pub fn read(&mut self, files: &Files, segments: &Segments, requests: &mut [IoRequest]) {
         requests.sort_by_cached_key(|request| request.extents.first().map(|extent| extent.offset));

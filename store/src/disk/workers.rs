@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender};
-use kvmesh_protocol::{Copied, ReplicaId, Report};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use kvmesh_protocol::{Copied, DISK_BLOCK_BYTES, ReplicaId, Report};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::directory::Directory;
@@ -20,8 +21,11 @@ use crate::segments::Segments;
 /// Group commit: queued writes share one flush of the index, which is due this long after the
 /// first.
 const FLUSH_WITHIN: Duration = Duration::from_millis(5);
-/// Slows the master's retries against a failing disk.
-const FAILURE_BACKOFF: Duration = Duration::from_millis(100);
+/// How often a failing disk is tried again.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// The free space that the index needs before it is reopened. Until then the broken one still
+/// serves reads, which a failed reopening would end.
+const INDEX_ROOM_BYTES: usize = 2 << 20;
 
 /// What the threads of a disk share.
 pub struct Shared {
@@ -30,6 +34,8 @@ pub struct Shared {
     /// Notified when the disk may hold replicas that the master has forgotten.
     pub audit_needed: Notify,
     pub stopping: AtomicBool,
+    /// Why writes fail, while they do.
+    pub failure: Mutex<Option<String>>,
     /// Declared last, so that the lock outlasts the index.
     pub directory: Directory,
 }
@@ -54,12 +60,11 @@ pub struct Writer {
     /// Reports that are held until the index is flushed, so that a replica which the master knows
     /// of survives a kill.
     unflushed: Vec<(oneshot::Sender<Vec<Report>>, Vec<Report>)>,
-    failing: bool,
 }
 
 impl Writer {
     pub fn new(shared: Arc<Shared>, space: FreeSpace) -> Self {
-        Self { shared, space, buffer: IoBuffer::new(), unflushed: Vec::new(), failing: false }
+        Self { shared, space, buffer: IoBuffer::new(), unflushed: Vec::new() }
     }
 
     pub fn run(mut self, changes: &Receiver<Change>) {
@@ -74,13 +79,42 @@ impl Writer {
                 Change::Discard(replicas) => self.discard(&replicas),
             });
             if let Err(error) = applied.and(self.flush_and_report()) {
-                if !std::mem::replace(&mut self.failing, true) {
-                    let path = self.shared.directory.path();
-                    tracing::warn!(?path, %error, "a disk fails to write; puts go on without it");
+                let path = self.shared.directory.path();
+                tracing::warn!(?path, %error, "a disk fails to write; puts go on without it");
+                if self.wait_for_recovery(error, changes).is_none() {
+                    return;
                 }
-                std::thread::sleep(FAILURE_BACKOFF);
+                tracing::warn!(path = ?self.shared.directory.path(), "a disk writes again");
             }
         }
+    }
+
+    /// Fails all changes until the disk works again. Returns `None` if it is dropped first.
+    fn wait_for_recovery(&mut self, first: io::Error, changes: &Receiver<Change>) -> Option<()> {
+        let mut outcome = Err(first);
+        while let Err(error) = outcome {
+            *self.shared.failure.lock() = Some(error.to_string());
+            let retry_at = Instant::now() + RETRY_PAUSE;
+            while changes.recv_deadline(retry_at).err() != Some(RecvTimeoutError::Timeout) {
+                (!self.shared.stopping.load(Ordering::Relaxed)).then_some(())?;
+            }
+            outcome = self.recover();
+        }
+        *self.shared.failure.lock() = None;
+        // Discards were lost meanwhile.
+        self.shared.audit_needed.notify_one();
+        Some(())
+    }
+
+    fn recover(&mut self) -> io::Result<()> {
+        let Shared { files, index, directory, .. } = &*self.shared;
+        if index.is_broken() {
+            directory.check_room(INDEX_ROOM_BYTES)?;
+            self.space = index.reopen(directory, files.bytes())?;
+        }
+        let Some(extents) = self.space.take(DISK_BLOCK_BYTES) else { return Ok(()) };
+        self.space.release(&extents);
+        self.buffer.clear_block(files, extents[0].offset)
     }
 
     fn write(&mut self, Batch { segments, jobs, done }: Batch) -> io::Result<()> {
@@ -110,7 +144,6 @@ impl Writer {
             reports.push(Report::Copied(replica, outcome));
         }
         written?;
-        self.failing = false;
         self.unflushed.push((done, reports));
         Ok(())
     }
@@ -138,17 +171,22 @@ pub fn read(shared: &Shared, batches: &Receiver<Batch>, changes: &Sender<Change>
     while let Ok(Batch { segments, jobs, done }) = batches.recv()
         && !shared.stopping.load(Ordering::Relaxed)
     {
+        let (mut reports, mut damaged) = (Vec::new(), Vec::new());
         // With no extents, a replica that the index lacks fails its checksum like any other.
         let request = |job| {
-            let &Job { source, .. } = job;
+            let &Job { source, makes, .. } = job;
             let (replica, _) = source?;
-            let extents = shared.index.get(replica).ok().flatten().unwrap_or_default();
+            let Ok(extents) = shared.index.get(replica) else {
+                // The index may come back, so this is no reason to drop the object.
+                reports.push(Report::Copied(makes, Copied::Failed));
+                return None;
+            };
+            let extents = extents.unwrap_or_default();
             Some(IoRequest::new(job, replica, extents))
         };
         let mut requests: Vec<IoRequest> = jobs.iter().filter_map(request).collect();
         buffer.read(&shared.files, &segments, &mut requests);
 
-        let (mut reports, mut damaged) = (Vec::new(), Vec::new());
         for request in &requests {
             let outcome = request.outcome();
             reports.push(Report::Copied(request.job.makes, outcome));
