@@ -138,6 +138,34 @@ fn after_a_kill_in_mid_write_and_damage_every_get_is_right_or_a_miss() {
 }
 
 #[test]
+fn gets_that_promote_lose_no_object() {
+    let mut cluster = Cluster::start(1, &[]);
+    add_store(&mut cluster);
+    let client = cluster.client();
+    // The last twelve are in memory, and some of those have no copy yet.
+    let (on_disk, all) = (put_on_disk(&client, 100), keys("cold", 112));
+    for batch in on_disk.chunks(10).cycle().take(20) {
+        assert_stored(&client, batch, OBJECT);
+    }
+    assert_stored(&client, &all, OBJECT);
+    assert_eq!(cluster.status().counters["evictions"], 0);
+}
+
+#[test]
+fn objects_that_outrun_the_disk_are_counted() {
+    let mut cluster = Cluster::start(1, &[]);
+    add_store(&mut cluster);
+    let client = cluster.client();
+    for batch in keys("burst", 600).chunks(20) {
+        put_all(&client, batch, OBJECT, &PutOptions::default());
+    }
+    wait_until("every lost object is counted", || {
+        let counters = client.admin().status().unwrap().counters;
+        counters["copies_dropped"] == counters["evictions"] && counters["evictions"] > 0
+    });
+}
+
+#[test]
 fn a_disk_that_fails_to_write_stalls_no_put() {
     let mut cluster = Cluster::start(1, &[]);
     // A write beyond the limit on file size then fails, where it would otherwise be fatal.

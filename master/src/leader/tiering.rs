@@ -200,7 +200,7 @@ fn promote(
     let able = segments.filter(|(_, segment)| segment.max_free() >= bytes);
     let (medium, segment) = able.max_by_key(|(_, it)| (it.tier == Tier::Dram, it.space.free()))?;
     let fits = match budget {
-        Some(budget) => reclaimer.free_memory(cx, medium, size, budget),
+        Some(budget) => reclaimer.free_memory_for_promotion(cx, medium, size, budget),
         None => segment.space.fits(bytes),
     };
     // It may just have been evicted along with a sibling.
@@ -260,6 +260,9 @@ fn demote(
     let object = cx.catalog.object(slot);
     let old_disk = object.replicas.on_disk().map(|replica| replica.medium);
     let saved = old_disk.and_then(|at| cx.catalog.disks().get(&at)).is_some_and(|it| it.present);
+    if saved {
+        reclaimer.backed.insert(cx.catalog, slot);
+    }
     if saved || cx.catalog.is_being_copied(object) || !cx.availability(slot).is_readable() {
         return None;
     }

@@ -77,6 +77,9 @@ fn finish_copy(
     cx.decide(Record::CopyEnded { store, replica, kept, checksum: landed.unwrap_or(0) });
     parts.reclaimer.unskip(cx.catalog, slot);
     if kept {
+        if cx.catalog.object(slot).replicas.on_disk().is_some() {
+            parts.reclaimer.backed.insert(cx.catalog, slot);
+        }
         if promotes {
             parts.tiering.on_promoted(cx, store, slot, replica);
         }

@@ -1,8 +1,11 @@
 //! Eviction on demand: freeing space in a segment, on a disk, or within a namespace's quota. The
 //! evictor supplies the order of victims.
 
+mod backed;
+
 use std::collections::BTreeSet;
 
+use self::backed::{Backed, is_on_disk};
 use super::context::Context;
 use crate::catalog::record::Record;
 use crate::catalog::types::{Absence, MediumId, Pin};
@@ -39,6 +42,7 @@ impl Budget {
 pub struct Reclaimer {
     /// Objects that the evictor has been told to skip, because they are being copied.
     skipped: BTreeSet<Slot>,
+    pub backed: Backed,
 }
 
 impl Reclaimer {
@@ -68,9 +72,48 @@ impl Reclaimer {
             match self.victim_in_memory(cx, medium) {
                 // If it already fits, only unpinned objects are evicted to reduce fragmentation.
                 Some(slot) if !fits || cx.catalog.object(slot).pin == Pin::None => {
-                    self.evict_from_memory(cx, slot, budget);
+                    self.evict_from_memory(cx, medium, slot, budget);
                 }
                 _ => return fits,
+            }
+        }
+    }
+
+    /// As [`Self::free_memory`], for a promotion. A read should lose no object, so those that are on
+    /// disk too go first, however hot they are.
+    pub fn free_memory_for_promotion(
+        &mut self,
+        cx: &mut Context,
+        medium: MediumId,
+        size: u64,
+        budget: &mut Budget,
+    ) -> bool {
+        let bytes = footprint(size);
+        cx.note_memory_use(medium);
+        loop {
+            let space = &cx.catalog.segments()[&medium].space;
+            let fits = space.fits(bytes);
+            if space.fits_without_eviction(bytes) || budget.is_spent() {
+                return fits;
+            }
+            if self.drop_one_cleared(cx) {
+                budget.spend();
+                continue;
+            }
+            let coldest = self.victim_in_memory(cx, medium);
+            let is_backed = |&slot: &Slot| {
+                let object = cx.catalog.object(slot);
+                object.pin == Pin::None && is_on_disk(cx.catalog, object)
+            };
+            let goes_on = || {
+                budget.spend();
+                !budget.is_spent()
+            };
+            let backed =
+                coldest.filter(is_backed).or_else(|| self.backed.victim(cx, medium, goes_on));
+            match backed.or(coldest.filter(|_| !fits && !budget.is_spent())) {
+                Some(slot) => self.evict_from_memory(cx, medium, slot, budget),
+                None => return fits,
             }
         }
     }
@@ -177,11 +220,19 @@ impl Reclaimer {
     }
 
     /// An object that has a copy on disk only gives up its memory.
-    fn evict_from_memory(&mut self, cx: &mut Context, slot: Slot, budget: &mut Budget) {
-        let replicas = &cx.catalog.object(slot).replicas;
-        if !replicas.on_disk().is_some_and(|replica| cx.catalog.has_medium(replica.medium)) {
+    fn evict_from_memory(
+        &mut self,
+        cx: &mut Context,
+        from: MediumId,
+        slot: Slot,
+        budget: &mut Budget,
+    ) {
+        if !is_on_disk(cx.catalog, cx.catalog.object(slot)) {
+            count_missed_demotions(cx, from, slot);
             return self.evict(cx, slot, budget);
         }
+        self.backed.remove(cx.catalog, slot);
+        let replicas = &cx.catalog.object(slot).replicas;
         for medium in replicas.in_memory().map(|replica| replica.medium).collect::<Vec<_>>() {
             cx.decide(Record::ReplicaDropped(slot, medium));
         }
@@ -205,6 +256,7 @@ impl Reclaimer {
         let size = cx.catalog.object(slot).size;
         cx.stats.counters.count_departure(why, size);
         self.skipped.remove(&slot);
+        self.backed.remove(cx.catalog, slot);
         cx.decide(Record::Dropped(slot, why));
     }
     /// Drops one object of a cleared namespace without a scan, by asking the evictor. That misses
@@ -213,5 +265,21 @@ impl Reclaimer {
         let cleared = cx.catalog.namespaces().next_to_collect();
         let victim = cleared.and_then(|id| cx.catalog.evictor().victim(Scope::Namespace(id)));
         victim.inspect(|&slot| self.drop_object(cx, slot, Absence::Removed)).is_some()
+    }
+}
+
+/// Counts a victim and its siblings, if they are about to be lost from a store that has disks. One
+/// whose copy has begun is counted when that ends.
+fn count_missed_demotions(cx: &mut Context, from: MediumId, victim: Slot) {
+    let store = cx.catalog.stores().get(&cx.catalog.segments()[&from].store);
+    if store.is_none_or(|store| store.registration.disks.is_empty()) {
+        return;
+    }
+    for slot in cx.catalog.evictor().siblings(victim).into_iter().chain([victim]) {
+        let object = cx.catalog.object(slot);
+        let is_missed = !is_on_disk(cx.catalog, object)
+            && !cx.catalog.is_being_copied(object)
+            && cx.availability(slot).is_readable();
+        cx.stats.counters.copies_dropped += u64::from(is_missed);
     }
 }
