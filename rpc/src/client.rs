@@ -53,15 +53,15 @@ impl MasterClient {
         self.term.clone()
     }
 
-    /// Sends `request`, and hands its answer to `done`. That may run on any thread that uses this
-    /// client, this one included, and must not block.
+    /// Sends `request` without blocking, and hands its answer to `done`. That may run on any thread
+    /// that uses this client, this one included, and must not block.
     pub fn send(
         &self,
         request: Request,
         deadline: Instant,
         done: impl FnOnce(Answer) + Send + 'static,
     ) {
-        self.connection.send(Arc::new(request), deadline, Box::new(done), false);
+        self.connection.post(Arc::new(request), deadline, Box::new(done));
     }
 
     /// Sends `request` at once, and resolves to its answer.
@@ -79,7 +79,7 @@ impl MasterClient {
     pub fn begin(&self, request: Arc<Request>, deadline: Instant) -> PendingCall<'_> {
         let (answer, answered) = mpsc::sync_channel(1);
         let done = Box::new(move |outcome| drop(answer.send(outcome)));
-        let id = self.connection.send(request, deadline, done, true);
+        let id = self.connection.send(request, deadline, done);
         PendingCall { connection: &self.connection, unread: Some(id), answered }
     }
 

@@ -9,13 +9,13 @@
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use kvmesh_protocol::Request;
 use kvmesh_wire::frame::Splitter;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::Notify;
@@ -47,6 +47,8 @@ pub struct Options {
 
 pub(crate) struct Connection {
     state: Mutex<State>,
+    /// Calls that found the state locked. Whoever locks it next opens them first.
+    post: mpsc::Sender<Posted>,
     /// Readable when the socket has an event that the background task must handle.
     pub epoll: Arc<OwnedFd>,
     /// Tells the background task that it has work other than I/O.
@@ -54,9 +56,12 @@ pub(crate) struct Connection {
     options: Options,
 }
 
+type Posted = (Arc<Request>, Instant, Callback);
+
 #[derive(Default)]
 struct State {
     calls: Calls,
+    posted: Option<mpsc::Receiver<Posted>>,
     socket: Option<Socket>,
     /// A caller is reading the socket. No other thread may, or that caller could sleep on although
     /// its answer has been taken.
@@ -82,13 +87,25 @@ struct Socket {
 impl Connection {
     pub fn new(options: Options) -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        Ok(Self { state: Mutex::default(), epoll, wake_driver: Notify::new(), options })
+        let (post, posted) = mpsc::channel();
+        let state = Mutex::new(State { posted: Some(posted), ..State::default() });
+        Ok(Self { state, post, epoll, wake_driver: Notify::new(), options })
     }
 
     /// Changes the state, and then acts on the change. Callbacks run once the lock is released.
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.state.lock();
+        self.update_locked(self.state.lock(), change)
+    }
+
+    fn update_locked<R>(
+        &self,
+        mut state: MutexGuard<State>,
+        change: impl FnOnce(&mut State) -> R,
+    ) -> R {
         let (next_tick, had_view) = (state.calls.next_tick(), state.calls.view.is_some());
+        while let Some(call) = state.posted.as_ref().and_then(|posted| posted.try_recv().ok()) {
+            self.open(&mut state, call, false);
+        }
         let result = change(&mut state);
         state.needs_reader &= state.calls.awaits_reply();
         if state.update_interest(&self.epoll).is_err() {
@@ -115,24 +132,34 @@ impl Connection {
         })
     }
 
-    /// Opens a call. If `will_wait`, the caller means to call [`Self::read_answer`] for it.
-    pub fn send(
-        &self,
-        request: Arc<Request>,
-        deadline: Instant,
-        done: Callback,
-        will_wait: bool,
-    ) -> RequestId {
-        self.update(|state| {
-            let id = state.calls.open(request, deadline, done, Instant::now());
-            state.needs_reader |= !(will_wait && self.options.direct_calls);
-            if state.is_closed {
-                state.calls.fail_all(&RpcError::Closed);
-            } else if self.options.direct_calls && state.calls.open_count() <= MAX_DIRECT_CALLS {
-                state.write();
+    /// Opens a call, for which the caller means to call [`Self::read_answer`].
+    pub fn send(&self, request: Arc<Request>, deadline: Instant, done: Callback) -> RequestId {
+        self.update(|state| self.open(state, (request, deadline, done), true))
+    }
+
+    /// Opens a call that nobody blocks on. It never waits for the lock, whose holder may be coding
+    /// a large message, because destructors and async tasks call it.
+    pub fn post(&self, request: Arc<Request>, deadline: Instant, done: Callback) {
+        let call = (request, deadline, done);
+        match self.state.try_lock() {
+            Some(state) => _ = self.update_locked(state, |state| self.open(state, call, false)),
+            None => {
+                _ = self.post.send(call);
+                self.wake_driver.notify_one();
             }
-            id
-        })
+        }
+    }
+
+    fn open(&self, state: &mut State, call: Posted, will_wait: bool) -> RequestId {
+        let (request, deadline, done) = call;
+        let id = state.calls.open(request, deadline, done, Instant::now());
+        state.needs_reader |= !(will_wait && self.options.direct_calls);
+        if state.is_closed {
+            state.calls.fail_all(&RpcError::Closed);
+        } else if self.options.direct_calls && state.calls.open_count() <= MAX_DIRECT_CALLS {
+            state.write();
+        }
+        id
     }
 
     /// Reads the socket on this thread until call `id` has ended. It returns sooner if that takes
@@ -211,7 +238,8 @@ impl Connection {
     /// Fails all calls, now and from now on.
     pub fn close(&self) {
         self.update(|state| {
-            state.is_closed = true;
+            // With the receiver gone, a call that is posted from now on is dropped at once.
+            (state.is_closed, state.posted) = (true, None);
             state.calls.disconnect();
             state.calls.fail_all(&RpcError::Closed);
         });
@@ -280,4 +308,24 @@ impl State {
 fn is_readable_within(stream: &TcpStream, timeout: Duration) -> bool {
     let timeout = Timespec::try_from(timeout).unwrap_or_default();
     poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&timeout)) != Ok(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_posted_call_does_not_wait_for_the_lock_and_keeps_its_place() {
+        let connection = Connection::new(Options::default()).unwrap();
+        let (deadline, (ended, order)) =
+            (Instant::now() + Duration::from_secs(60), mpsc::channel());
+        let done = |name: &'static str| -> Callback {
+            let ended = ended.clone();
+            Box::new(move |_| ended.send(name).unwrap())
+        };
+        connection.with_calls(|_| connection.post(Request::Status.into(), deadline, done("first")));
+        connection.send(Request::Status.into(), deadline, done("second"));
+        connection.close();
+        assert_eq!(order.try_iter().collect::<Vec<_>>(), ["first", "second"]);
+    }
 }

@@ -1,12 +1,13 @@
 //! The background task of a `MasterClient`: timers, the search for the leader, and leftover I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use futures_util::stream::{LocalBoxStream, SelectAll};
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{FuturesUnordered, LocalBoxStream, SelectAll};
+use futures_util::{FutureExt, StreamExt};
 use kvmesh_protocol::View;
 use kvmesh_wire::handshake::Greeter;
 use kvmesh_wire::{Address, Addresses, ClusterId};
@@ -15,10 +16,19 @@ use tokio::sync::watch;
 use tokio::time::sleep_until;
 
 use crate::connection::Connection;
-use crate::discovery::{Dialled, ProbeResult, probe};
+use crate::discovery::{Dialled, ProbeResult, probe, through};
 use crate::error::RpcError;
 
 const MAX_LEARNED_MEMBERS: usize = 32;
+/// How long followers must name a leader that we cannot reach before one is asked to relay. They
+/// replace a dead one sooner.
+const RELAY_AFTER: Duration = Duration::from_millis(600);
+/// The pause between attempts at the direct path, while a follower relays.
+const DIRECT_PAUSE: Duration = Duration::from_secs(2);
+
+type Probes = SelectAll<LocalBoxStream<'static, (Address, ProbeResult)>>;
+/// A follower, and the leader that it led to.
+type RelayAttempt = LocalBoxFuture<'static, Option<(Address, View, Dialled)>>;
 
 /// One leader's term. What a leader keeps only in memory, such as holds, ends with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +55,15 @@ pub(crate) struct Driver {
     term: watch::Sender<Option<LeaderTerm>>,
     /// Where the connection leads, if there is one.
     leader: Option<Address>,
-    probes: SelectAll<LocalBoxStream<'static, (Address, ProbeResult)>>,
+    probes: Probes,
     /// The addresses that `probes` covers.
     probed: BTreeMap<Address, Option<ProbeFailure>>,
+    /// The latest term for which a follower has named a leader in this search, and since when.
+    named_since: Option<(u64, Instant)>,
+    /// At most one, so that an overloaded leader gets few extra handshakes.
+    relay_attempt: FuturesUnordered<RelayAttempt>,
+    /// Looks for the direct path. It is empty unless the connection is relayed.
+    direct_probes: Probes,
 }
 
 impl Driver {
@@ -59,7 +75,20 @@ impl Driver {
     ) -> Self {
         let (seeds, (members, leader, probes, probed)) =
             (seeds.as_slice().to_vec(), Default::default());
-        Self { connection, greeter, seeds, members, term, leader, probes, probed }
+        let (named_since, relay_attempt, direct_probes) = Default::default();
+        Self {
+            connection,
+            greeter,
+            seeds,
+            members,
+            term,
+            leader,
+            probes,
+            probed,
+            named_since,
+            relay_attempt,
+            direct_probes,
+        }
     }
 
     /// Runs until the runtime stops. `epoll` is the connection's.
@@ -83,6 +112,10 @@ impl Driver {
                 () = connection.wake_driver.notified() => tokio::task::yield_now().await,
                 () = tick => {}
                 Some((address, result)) = self.probes.next() => self.consider(address, result),
+                Some(relayed) = self.relay_attempt.next() => self.consider_relayed(relayed),
+                Some((address, result)) = self.direct_probes.next() => {
+                    self.consider_direct(address, result);
+                }
             }
         }
     }
@@ -105,6 +138,7 @@ impl Driver {
         match awaits_ping {
             // The connection is lost. Probes that began before run at the pace for a slow leader.
             None if self.leader.take().is_some() => {
+                self.direct_probes.clear();
                 self.stop_searching();
                 self.search();
             }
@@ -117,7 +151,7 @@ impl Driver {
     }
 
     /// The pause between probes while the leader may only be slow, or `None` once it is given up.
-    fn slow_leader_pause(&self) -> Option<std::time::Duration> {
+    fn slow_leader_pause(&self) -> Option<Duration> {
         self.connection.with_calls(|calls| {
             let detector = calls.detector().filter(|it| !it.is_given_up(Instant::now()));
             detector.map(|detector| detector.search_pause())
@@ -142,6 +176,8 @@ impl Driver {
     fn stop_searching(&mut self) {
         self.probes.clear();
         self.probed.clear();
+        self.relay_attempt.clear();
+        self.named_since = None;
     }
 
     fn consider(&mut self, address: Address, result: ProbeResult) {
@@ -150,9 +186,12 @@ impl Driver {
                 return self.follow(address, &view, dialled);
             }
             ProbeResult::Leader(..) => ProbeFailure::NotLeading,
-            ProbeResult::Follower(view) => {
+            ProbeResult::Follower(view, can_relay) => {
                 self.learn_members(&view);
                 self.search();
+                if can_relay {
+                    self.relay_if_due(&address, &view);
+                }
                 ProbeFailure::NotLeading
             }
             ProbeResult::Unreachable(why) => ProbeFailure::Unreachable(why),
@@ -161,6 +200,55 @@ impl Driver {
         self.probed.insert(address, Some(failure));
         if let Some(denial) = self.denial() {
             self.connection.with_calls(|calls| calls.fail_all(&denial));
+        }
+    }
+
+    /// Asks `follower` to relay, if it has a leader that we have not reached in a while.
+    fn relay_if_due(&mut self, follower: &Address, view: &View) {
+        if view.leader.is_none_or(|leader| leader == view.id) {
+            return;
+        }
+        self.named_since.take_if(|(term, _)| *term < view.term);
+        let (_, since) = *self.named_since.get_or_insert((view.term, Instant::now()));
+        if since.elapsed() >= RELAY_AFTER
+            && self.relay_attempt.is_empty()
+            && self.should_follow(view)
+        {
+            let (follower, greeter) = (follower.clone(), self.greeter.clone());
+            let attempt = async move {
+                let (view, dialled) = through(&follower, &greeter).await?;
+                Some((follower, view, dialled))
+            };
+            self.relay_attempt.push(attempt.boxed_local());
+        }
+    }
+
+    fn consider_relayed(&mut self, relayed: Option<(Address, View, Dialled)>) {
+        let Some((follower, view, dialled)) = relayed.filter(|it| self.should_follow(&it.1)) else {
+            self.named_since = None;
+            return;
+        };
+        let leader = view.members.iter().find(|member| member.id == view.id);
+        let leader = leader.map_or(&follower, |member| &member.address).clone();
+        tracing::warn!(
+            "cannot reach the leading master at {leader}, so calls go through {follower}; check \
+             the network between this host and the leader"
+        );
+        self.follow(leader, &view, dialled);
+        for address in self.seeds.iter().chain(&self.members).collect::<BTreeSet<_>>() {
+            let attempts = probe(address.clone(), self.greeter.clone(), DIRECT_PAUSE);
+            self.direct_probes.push(attempts.boxed_local());
+        }
+    }
+
+    /// Leaves a relay, though it works, for a direct connection to the same leader or a later one.
+    fn consider_direct(&mut self, address: Address, result: ProbeResult) {
+        let known = *self.term.borrow();
+        if let ProbeResult::Leader(view, dialled) = result
+            && known.is_some_and(|it| view.cluster == Some(it.cluster) && view.term >= it.term)
+        {
+            tracing::info!("the leading master at {address} is reached directly again");
+            self.follow(address, &view, dialled);
         }
     }
 
@@ -178,6 +266,7 @@ impl Driver {
     fn follow(&mut self, address: Address, view: &View, Dialled { stream, version }: Dialled) {
         let Ok(stream) = stream.into_std() else { return };
         self.stop_searching();
+        self.direct_probes.clear();
         self.learn_members(view);
         self.publish_term(view);
         self.connection.replace_socket(stream, version);

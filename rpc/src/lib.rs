@@ -7,7 +7,7 @@
 //!   touches no socket and reads no clock.
 //! - `connection` moves bytes between that state and the socket, on whichever thread asks.
 //! - `driver` is the background task. It runs the timers, finds the leader through `discovery`, and
-//!   does the I/O that no caller is doing.
+//!   does the I/O that no caller is doing. If only the followers answer, one of them relays.
 
 mod calls;
 mod client;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::wire::Address;
+use kvmesh_protocol::wire::resolver::{Lookup, resolve};
 use kvmesh_protocol::{DiskOffer, Earlier, Join, Joined, Refusal, Request, Response, Return};
 use kvmesh_rpc::{Answer, MasterClient, RpcError};
 use kvmesh_transfer::{Engine, MemoryDir};
@@ -18,6 +19,7 @@ use crate::{StoreConfig, StoreError};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const RESOLVE_WITHIN: Duration = Duration::from_secs(1);
 const REJOIN_PAUSE: Duration = Duration::from_secs(2);
 
 /// How long a return waits for the store's own copies. A disk that hangs for longer costs the
@@ -167,20 +169,27 @@ async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, St
     let Some(anywhere) = anywhere.filter(|_| config.advertise.is_none()) else {
         return Ok(listening);
     };
-    let masters = config.masters.clone();
-    let route = spawn_blocking(move || {
-        masters.as_slice().iter().find_map(|master| {
+    let (masters, mut problems) = (config.masters.as_slice(), Vec::new());
+    // All are looked up at once, so that a silent resolver is waited for only once.
+    masters.iter().for_each(|master| drop(Lookup::start(master)));
+    let deadline = Instant::now() + RESOLVE_WITHIN;
+    for master in masters {
+        let route = |sockets: Vec<SocketAddr>| {
             // Connecting a datagram socket picks the route and sends nothing.
-            let socket = UdpSocket::bind((anywhere, 0)).ok()?;
-            socket.connect((master.host(), master.port())).ok()?;
-            socket.local_addr().ok()
-        })
-    });
-    let local = route.await.ok().flatten().ok_or_else(|| {
-        StoreError::new(format!(
-            "there is no route to {}; check it, or set --advertise",
-            config.masters
-        ))
-    })?;
-    Ok(SocketAddr::new(local.ip().to_canonical(), listening.port()).into())
+            let socket = UdpSocket::bind((anywhere, 0))?;
+            socket.connect(&*sockets)?;
+            socket.local_addr()
+        };
+        let within = deadline.saturating_duration_since(Instant::now());
+        match resolve(master, within).await.and_then(route) {
+            Ok(local) => {
+                return Ok(SocketAddr::new(local.ip().to_canonical(), listening.port()).into());
+            }
+            Err(error) => problems.push(format!("{master}: {error}")),
+        }
+    }
+    let problems = problems.join(", ");
+    Err(StoreError::new(format!(
+        "there is no route to a master ({problems}); check that, or set --advertise"
+    )))
 }

@@ -6,3 +6,5 @@ mod support;
 
 mod away;
 mod links;
+mod relays;
+mod resolver;

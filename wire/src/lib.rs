@@ -10,6 +10,7 @@ pub mod frame;
 pub mod handshake;
 mod identity;
 mod positional;
+pub mod relay;
 #[cfg(feature = "tokio")]
 pub mod resolver;
 mod setting;

@@ -7,6 +7,7 @@ use kvmesh_protocol::MasterId;
 use super::member_changes::MemberChanges;
 use super::pending_replies::PendingReplies;
 use super::version_survey::VersionSurvey;
+use crate::state::Answer;
 
 /// The silence after which a member counts as unreachable. A leader that reaches no quorum resigns.
 const REACH_TICKS: u64 = 20;
@@ -51,6 +52,8 @@ pub(super) struct Handover {
 
 pub(super) struct LeaderState {
     pub contacts: Contacts,
+    /// Answers that were taken from the state, and whose entries are not proposed yet.
+    pub decided: Vec<Answer>,
     pub replies: PendingReplies,
     pub changes: MemberChanges,
     pub versions: VersionSurvey,
@@ -67,6 +70,7 @@ impl LeaderState {
     pub fn new(tick: u64) -> Self {
         Self {
             contacts: Contacts { elected_at: tick, heard_at: BTreeMap::new() },
+            decided: Vec::new(),
             replies: PendingReplies::default(),
             changes: MemberChanges::default(),
             versions: VersionSurvey::default(),

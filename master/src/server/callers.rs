@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use kvmesh_protocol::wire::handshake::{Greeted, Greeter, Role};
-use kvmesh_protocol::wire::{Address, codec};
-use kvmesh_protocol::{Call, Join, Refusal, Reply, Request, Response, StoreId};
+use kvmesh_protocol::wire::handshake::{Greeted, Role};
+use kvmesh_protocol::wire::{Address, admission, codec};
+use kvmesh_protocol::{Call, Refusal, Reply, Request, Response, StoreId};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
+use super::answer_size::{heap_bytes, may_have_large_answer};
 use super::busy_poll::{BusyPoll, Predictor};
 use super::framing::{Inbound, Outbox};
 use super::mailbox::{Batch, CallerEvent, CallerId, Shared};
-use super::socket;
+use super::probe;
 use crate::config::is_dialable;
 use crate::metrics::{self, Timings};
 use crate::raft::{Node, RequestId};
@@ -25,16 +26,19 @@ use crate::raft::{Node, RequestId};
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 const MAX_OPEN_PER_CALLER: usize = 16_384;
 const MAX_OPEN: usize = 1 << 20;
-/// A caller is not served while more than this many bytes of its replies are unsent.
+/// A caller is not served while more than this many bytes of its replies are unsent, whether they
+/// wait for it to read or for the other masters.
 const MAX_UNREAD_BYTES: usize = 1 << 20;
+/// While more than this waits for the other masters in all, requests with large answers are refused.
+const MAX_WAITING_BYTES: usize = 256 << 20;
 /// The most calls of one connection that are served before the next connection's.
 const CALLS_PER_TURN: usize = 64;
 /// How long calls are served before heartbeats and answers get their turn.
 const SERVING_SLICE: Duration = Duration::from_millis(2);
 /// For further stores on one connection, only their silence shows that they have gone.
 const MAX_STORES_PER_CALLER: usize = 1024;
-const MAX_PROBES: usize = 1024;
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_PROBES: u64 = 1024;
+const DESCRIPTORS_PER_PROBE: u64 = 32;
 
 struct Caller {
     outbox: Arc<Outbox>,
@@ -59,6 +63,8 @@ struct OpenRequest {
     call: u64,
     /// The index of its latency histogram, and when serving it began.
     timed: Option<(usize, Instant)>,
+    /// The memory that its answer takes while it waits for the other masters.
+    answer_bytes: usize,
 }
 
 pub(super) struct Callers {
@@ -66,6 +72,8 @@ pub(super) struct Callers {
     timings: Timings,
     connected: HashMap<CallerId, Caller>,
     open: HashMap<RequestId, OpenRequest>,
+    /// The sum of their `answer_bytes`.
+    waiting_bytes: usize,
     last_request_id: RequestId,
     /// At most one batch from each connection, in turn.
     waiting: VecDeque<Batch>,
@@ -117,6 +125,7 @@ impl Callers {
             timings,
             connected,
             open,
+            waiting_bytes: 0,
             last_request_id: 0,
             waiting,
             polling,
@@ -134,6 +143,7 @@ impl Callers {
                 self.connected.insert(id, caller);
             }
             CallerEvent::Calls(batch) => self.waiting.push_back(batch),
+            CallerEvent::View(answer) => _ = answer.send(node.view()),
             CallerEvent::Closed(id) => return self.on_closed(id),
             CallerEvent::Probed(request_id, join, outcome) => {
                 self.probes -= 1;
@@ -158,7 +168,7 @@ impl Callers {
                     continue 'batches;
                 }
                 is_late = Instant::now() >= until;
-                if is_late {
+                if is_late || outbox.queued_bytes() > MAX_UNREAD_BYTES {
                     break;
                 }
             }
@@ -183,7 +193,10 @@ impl Callers {
             Ok(call) => call,
             Err(reason) => return refuse(codec::leading_number(frame)?, Refusal::Invalid(reason)),
         };
-        if caller.open >= MAX_OPEN_PER_CALLER || self.open.len() >= MAX_OPEN {
+        if caller.open >= MAX_OPEN_PER_CALLER
+            || self.open.len() >= MAX_OPEN
+            || (self.waiting_bytes > MAX_WAITING_BYTES && may_have_large_answer(&request))
+        {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
         caller.open += 1;
@@ -192,29 +205,45 @@ impl Callers {
         let request_id = self.last_request_id;
         let timed = metrics::operation(&request)
             .map(|operation| (operation, self.shared.started + now.monotonic));
-        self.open.insert(request_id, OpenRequest { caller: id, call, timed });
+        self.open.insert(request_id, OpenRequest { caller: id, call, timed, answer_bytes: 0 });
         match &*request {
-            Request::Join(_) if node.is_serving() => self.probe(request_id, request),
+            Request::Join(_) | Request::Return(_) if node.is_serving() => {
+                self.probe(request_id, request)
+            }
             Request::Poll(poll) if node.cluster() == Some(poll.member.cluster) => {
                 self.note_poll(id, poll.member.store);
                 node.request(request_id, &request, now);
             }
-            _ => node.request(request_id, &request, now),
+            _ => {
+                node.request(request_id, &request, now);
+                self.count_answer(id, request_id, node);
+            }
         }
         Some(())
     }
 
+    /// Charges a caller for the answer that was just decided, until that is sent.
+    fn count_answer(&mut self, id: CallerId, request_id: RequestId, node: &mut Node) {
+        if let Some(bytes @ 1..) = node.decided_answer(request_id).map(heap_bytes)
+            && let Some(open) = self.open.get_mut(&request_id)
+        {
+            open.answer_bytes = bytes;
+            self.waiting_bytes += bytes;
+            self.connected[&id].outbox.promise(bytes);
+        }
+    }
+
     /// Lets a store join only if it answers at the address that it advertises.
     fn probe(&mut self, request_id: RequestId, request: Arc<Request>) {
-        if self.probes >= MAX_PROBES {
+        if self.probes >= admission::share(DESCRIPTORS_PER_PROBE, MAX_PROBES) {
             let busy = Refusal::Busy("too many stores are joining at once; retry".into());
             return self.reply(request_id, Response::Refused(busy));
         }
         self.probes += 1;
         let shared = self.shared.clone();
         actix::spawn(async move {
-            let Request::Join(join) = &*request else { unreachable!("only a join is probed") };
-            let outcome = probe(join, &shared.greeter).await.map_err(|cause| {
+            let join = request.offer().expect("only a join is probed");
+            let outcome = probe::joining_store(join, &shared).await.map_err(|cause| {
                 Refusal::Invalid(format!(
                     "the master cannot reach this store at {}: {cause}; pass --advertise with an \
                      address that other hosts can connect to",
@@ -227,8 +256,10 @@ impl Callers {
 
     pub fn reply(&mut self, request_id: RequestId, mut response: Response) {
         let Some(open) = self.open.remove(&request_id) else { return };
+        self.waiting_bytes -= open.answer_bytes;
         let Some(caller) = self.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
+        caller.outbox.redeem(open.answer_bytes);
         let now = Instant::now();
         if let Some(busy_poll) = &mut self.busy_poll
             && let Some(is_expected) = caller.predictor.note_reply(&response, now)
@@ -301,19 +332,6 @@ fn decode_call(frame: &[u8]) -> Result<Call, String> {
     codec::decode(frame).map_err(|error| {
         format!("the master cannot read this request ({error}); upgrade it if the caller is newer")
     })
-}
-
-async fn probe(join: &Join, greeter: &Greeter) -> Result<(), String> {
-    if !is_dialable(&join.address) {
-        return Err("that names no host and port".into());
-    }
-    let greeter = Greeter { role: Role::Probe, ..greeter.clone() };
-    match tokio::time::timeout(PROBE_TIMEOUT, socket::dial(&join.address, &greeter)).await {
-        Ok(Ok((_, greeted))) if greeted.incarnation == join.incarnation => Ok(()),
-        Ok(Ok(_)) => Err("another process answers there".into()),
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err(format!("nothing answers within {PROBE_TIMEOUT:?}")),
-    }
 }
 
 #[cfg(test)]

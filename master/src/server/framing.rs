@@ -94,6 +94,8 @@ impl<R> Drop for Inbound<'_, R> {
 pub(super) struct Outbox {
     queue: Mutex<Vec<u8>>,
     writing_bytes: AtomicUsize,
+    /// The size of messages that are decided, and will be pushed later.
+    promised_bytes: AtomicUsize,
     filled: Notify,
     drained: Notify,
 }
@@ -106,8 +108,20 @@ impl Outbox {
         Ok(())
     }
 
+    /// Counts `bytes` as queued, for a message that is not pushed yet.
+    pub fn promise(&self, bytes: usize) {
+        self.promised_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    /// Undoes [`Self::promise`]. Push the message next, whose writing wakes [`Self::drained_to`].
+    pub fn redeem(&self, bytes: usize) {
+        self.promised_bytes.fetch_sub(bytes, Ordering::Relaxed);
+    }
+
     pub fn queued_bytes(&self) -> usize {
-        self.queue.lock().len() + self.writing_bytes.load(Ordering::Relaxed)
+        self.queue.lock().len()
+            + self.writing_bytes.load(Ordering::Relaxed)
+            + self.promised_bytes.load(Ordering::Relaxed)
     }
 
     /// Waits until at most `bytes` are queued.

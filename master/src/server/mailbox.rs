@@ -9,7 +9,7 @@ use actix::{Message, Recipient};
 use bytes::Bytes;
 use kvmesh_protocol::wire::Address;
 use kvmesh_protocol::wire::handshake::{Greeted, Greeter};
-use kvmesh_protocol::{MasterId, Refusal, Request};
+use kvmesh_protocol::{MasterId, Refusal, Request, View};
 use tokio::sync::{Notify, oneshot};
 
 use super::framing::{Budget, Outbox};
@@ -64,6 +64,7 @@ pub(super) enum CallerEvent {
     Connected(CallerId, Arc<Outbox>, Address, Greeted),
     Calls(Batch),
     Closed(CallerId),
+    View(oneshot::Sender<View>),
     Probed(RequestId, Arc<Request>, Result<(), Refusal>),
 }
 
@@ -91,6 +92,11 @@ impl Shared {
 
     pub fn caller_event(&self, event: CallerEvent) {
         self.mailbox.do_send(Event::Caller(event));
+    }
+
+    /// What this master knows of its group.
+    pub async fn view(&self) -> io::Result<View> {
+        self.ask(|answer| Event::Caller(CallerEvent::View(answer))).await
     }
 
     /// Sends an event that has an answer, and waits for it.

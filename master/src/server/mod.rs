@@ -3,6 +3,7 @@
 //! The actor and every connection share one thread. Only disk writes and snapshots use others.
 
 mod actor;
+mod answer_size;
 mod bootstrap;
 mod busy_poll;
 mod callers;
@@ -11,9 +12,11 @@ mod introduction;
 mod listener;
 mod mailbox;
 mod peers;
+mod probe;
 #[cfg(test)]
 mod protocol_1_tests;
 mod rejoin;
+mod relay;
 pub(crate) mod report;
 mod snapshots;
 mod socket;
@@ -53,7 +56,7 @@ pub(crate) fn run(
     let awaits_group = !config.join && node.group().len() == 0;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(MasterError::internal)?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+    tokio::task::LocalSet::new().block_on(&runtime, async {
         let listener = listener.try_into().map_err(MasterError::internal)?;
         let context = Context::<Server>::new();
         let shared = Arc::new(Shared {
@@ -85,10 +88,7 @@ pub(crate) fn run(
         actix::spawn(tick(shared.clone()));
         actix::spawn(listener::accept(listener, shared));
         end.await.unwrap_or_else(|_| Err(MasterError::internal("it panicked")))
-    });
-    // A name lookup that hangs must not hold up the stop.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 fn recover(config: &mut MasterConfig) -> Result<(Option<DataDir>, Identity, Node), MasterError> {

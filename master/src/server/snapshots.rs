@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::MasterId;
+use kvmesh_protocol::wire::resolver::Lookup;
 use kvmesh_protocol::wire::{Address, frame};
 
 use super::introduction::{Introduction, Opening, Purpose};
@@ -52,7 +53,7 @@ fn send(
     shared: &Shared,
 ) -> io::Result<()> {
     let connect = |socket| TcpStream::connect_timeout(&socket, HANDSHAKE_TIMEOUT).ok();
-    let socket = address.resolve()?.into_iter().find_map(connect);
+    let socket = Lookup::start(address).finish(HANDSHAKE_TIMEOUT)?.into_iter().find_map(connect);
     let mut socket = socket.ok_or(io::ErrorKind::NotConnected)?;
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(STALL_TIMEOUT))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::wire::handshake::{Greeted, Greeter, HandshakeError, Role};
-use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec};
+use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec, resolver};
 use kvmesh_protocol::{Call, Reply, Request, Response};
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
@@ -14,6 +14,8 @@ use super::framing::{Budget, Inbound, write_one};
 
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Just under the 2 s that most callers allow for a dial, so that their error names the resolver.
+const RESOLVE_WITHIN: Duration = Duration::from_millis(1900);
 /// TCP keepalive probes are this far apart, so that a connection to a vanished host ends.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
@@ -22,7 +24,7 @@ pub(super) async fn dial(
     address: &Address,
     greeter: &Greeter,
 ) -> Result<(TcpStream, Greeted), HandshakeError> {
-    let mut stream = TcpStream::connect((address.host(), address.port())).await?;
+    let mut stream = resolver::connect(address, RESOLVE_WITHIN).await?;
     set_options(&stream)?;
     let greeted = greeter.call_async(&mut stream).await?;
     Ok((stream, greeted))

@@ -36,6 +36,15 @@ impl Node {
         }
     }
 
+    /// The answer to the request that was just taken, if the state has given one.
+    pub fn decided_answer(&mut self, request_id: RequestId) -> Option<&Response> {
+        let answers = self.deciding_state()?.take_answers();
+        let decided = &mut self.leading.as_mut()?.decided;
+        let earlier = decided.len();
+        decided.extend(answers);
+        decided[earlier..].iter().find(|it| it.request_id == request_id).map(|it| &it.response)
+    }
+
     pub(in crate::raft) fn run_deferred(&mut self, now: Now) {
         if let Some(state) = self.machine.state() {
             state.run_deferred(now);
@@ -148,7 +157,8 @@ impl Node {
             self.raw.propose(label, records).expect("a leader that decides can propose");
             self.on_proposed();
         }
-        let answers = self.deciding_state().map(State::take_answers).unwrap_or_default();
+        let mut answers = std::mem::take(&mut self.leading.as_mut().expect("we decide").decided);
+        answers.extend(self.deciding_state().map(State::take_answers).unwrap_or_default());
         for Answer { request_id, response, wait_for } in answers {
             #[cfg(test)]
             let wait_for = crate::state::WaitFor {
