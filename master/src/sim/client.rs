@@ -191,7 +191,8 @@ impl Client {
         }
         self.task.count("acknowledged puts");
         let kept_by = if pin == Pin::Hard { stores } else { Vec::new() };
-        let acked = Acknowledged { oldest: value.version, kept_by };
+        let acked =
+            Acknowledged { oldest: value.version, is_replicated: kept_by.len() > 1, kept_by };
         self.task.world().oracle.acknowledged.entry(value.key).and_modify(|it| *it = acked);
         Ok(())
     }

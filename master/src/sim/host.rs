@@ -185,6 +185,7 @@ impl World {
         config.retained_log_bytes = self.random.choice([0, 4000, 100_000]).unwrap();
         config.settings.suspect_after = Duration::from_millis(LOST_AFTER_MS / 3);
         config.settings.lost_after = Duration::from_millis(LOST_AFTER_MS);
+        config.settings.memory_kept_for = Duration::from_millis(2 * LOST_AFTER_MS);
         config.settings.writer_timeout = Duration::from_millis(WRITER_TIMEOUT_MS);
         config.settings.defer_bookkeeping = self.random.u8(..4) > 0;
         config.settings.max_cluster_version = self.any_release().cap();

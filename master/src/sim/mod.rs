@@ -43,6 +43,9 @@ const STORES: usize = 3;
 enum Bug {
     /// Stores report a fence without making one.
     NoFence,
+    /// A restarted store reports fences that miss the writers from before the restart, so their
+    /// reserved extents are freed under them.
+    ReturnUnfenced,
     /// Readers trust what they copied.
     NoConfirm,
     ReplyBeforeCommit,
@@ -130,6 +133,7 @@ fn a_seed_replays_exactly() {
 fn planted_bugs_are_caught() {
     for (bug, symptom) in [
         (Bug::NoFence, "share a byte"),
+        (Bug::ReturnUnfenced, "share a byte"),
         (Bug::NoConfirm, "wrong bytes"),
         (Bug::ReplyBeforeCommit, "acknowledged"),
         (Bug::StaleVersion, "raised without"),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kvmesh_protocol::wire::{Epoch, RegionId};
-use kvmesh_protocol::{Extent, Extents, ReplicaId, Route};
+use kvmesh_protocol::{Extent, Extents, ReplicaId, Route, StoreId};
 
 /// The unit in which memory is modelled.
 pub const CELL_BYTES: u64 = 64;
@@ -30,14 +30,18 @@ pub const EXPECTED_EVENTS: &[&str] = &[
     "refused confirms",
     "reloads",
     "repairs",
+    "returns",
+    "returns with pinned keys",
     "rollbacks",
     "slow links",
     "slow stores",
     "snapshots received",
     "snapshots saved",
+    "stores that asked to return after silence",
     "upgrades",
     "version raises",
     "wiped masters",
+    "writes in flight across a restart",
 ];
 
 pub type EventCounts = BTreeMap<&'static str, u64>;
@@ -64,11 +68,15 @@ pub struct Write {
     pub cells: Vec<Cell>,
 }
 
-/// A store's memory, from one join until it is lost.
+/// A store's memory, as one run of the store has it.
 #[derive(Default)]
 pub struct Region {
     pub cells: Vec<Cell>,
     pub fenced: BTreeSet<Epoch>,
+    /// The writes that were in mid-copy at the last restart. They still have the memory mapped.
+    pub inherited: BTreeSet<ReplicaId>,
+    /// A planted bug: fences miss those writes.
+    pub forgets_writers: bool,
 }
 
 /// What is acknowledged of a key that has one writer.
@@ -78,6 +86,7 @@ pub struct Acknowledged {
     pub oldest: u64,
     /// The key is pinned, and must be readable while any of these stores is up.
     pub kept_by: Vec<Route>,
+    pub is_replicated: bool,
 }
 
 #[derive(Default)]
@@ -126,12 +135,11 @@ impl Oracle {
     /// Notes that a writer has been told where to write, and checks that it is alone there.
     pub fn begin_write(&mut self, write: &Write) {
         let regions = &self.regions;
-        self.open_writes.retain(|it| can_land(regions, it) && it.replica != write.replica);
-        if !can_land(regions, write) {
-            return;
-        }
+        self.open_writes
+            .retain(|it| lands_in(regions, it).is_some() && it.replica != write.replica);
+        let Some(region) = lands_in(regions, write) else { return };
         let shares = |other: &&Write| {
-            other.region == write.region
+            lands_in(regions, other) == Some(region)
                 && places(&other.extents).any(|place| places(&write.extents).any(|it| it == place))
         };
         if let Some(other) = self.open_writes.iter().find(shares).map(|other| other.replica) {
@@ -146,13 +154,42 @@ impl Oracle {
 
     /// Writes, unless the store refuses or is gone.
     pub fn land(&mut self, write: &Write) -> bool {
-        if !can_land(&self.regions, write) {
+        let Some(region) = lands_in(&self.regions, write) else {
             self.count("fenced writes");
             return false;
-        }
-        let memory = &mut self.regions.get_mut(&write.region).unwrap().cells;
+        };
+        let memory = &mut self.regions.get_mut(&region).unwrap().cells;
         places(&write.extents).zip(&write.cells).for_each(|(place, cell)| memory[place] = *cell);
         true
+    }
+
+    /// Hands a store's memory to its next run, which knows none of its fences. Returns the new
+    /// region. The old one admits nobody any more.
+    pub fn restart(&mut self, old: RegionId, forgets_writers: bool) -> RegionId {
+        let open = self.open_writes.iter().filter(|it| lands_in(&self.regions, it) == Some(old));
+        let inherited: BTreeSet<_> = open.map(|write| write.replica).collect();
+        if !inherited.is_empty() {
+            self.count("writes in flight across a restart");
+        }
+        let (cells, new) = (self.regions.remove(&old).unwrap().cells, RegionId(self.mint()));
+        let fenced = BTreeSet::new();
+        self.regions.insert(new, Region { cells, fenced, inherited, forgets_writers });
+        let routes = self.acknowledged.values_mut().flat_map(|acked| &mut acked.kept_by);
+        routes.filter(|route| route.region == old).for_each(|route| route.region = new);
+        new
+    }
+
+    /// A store has returned under a new id, and must serve the pinned keys that only it had. Repair
+    /// may have moved its replicas of the others.
+    pub fn note_return(&mut self, region: RegionId, store: StoreId) {
+        let mut has_pinned_keys = false;
+        for Acknowledged { kept_by, is_replicated, .. } in self.acknowledged.values_mut() {
+            kept_by.retain(|route| route.region != region || !*is_replicated);
+            for route in kept_by.iter_mut().filter(|route| route.region == region) {
+                (route.store, has_pinned_keys) = (store, true);
+            }
+        }
+        self.count(if has_pinned_keys { "returns with pinned keys" } else { "returns" });
     }
 
     pub fn read(&self, region: RegionId, extents: &[Extent], size: u64) -> Option<Vec<Cell>> {
@@ -161,7 +198,10 @@ impl Oracle {
     }
 }
 
-fn can_land(regions: &BTreeMap<RegionId, Region>, write: &Write) -> bool {
-    let region = regions.get(&write.region);
-    region.is_some_and(|region| write.epoch.is_none_or(|epoch| !region.fenced.contains(&epoch)))
+/// The region that has the write's memory now, unless it refuses the write or is gone.
+fn lands_in(regions: &BTreeMap<RegionId, Region>, write: &Write) -> Option<RegionId> {
+    let is_inherited = |region: &Region| region.inherited.contains(&write.replica);
+    let (&id, region) = regions.iter().find(|(id, it)| **id == write.region || is_inherited(it))?;
+    let is_fenced = write.epoch.is_some_and(|epoch| region.fenced.contains(&epoch));
+    (!is_fenced || region.forgets_writers && is_inherited(region)).then_some(id)
 }
