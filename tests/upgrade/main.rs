@@ -8,6 +8,7 @@ mod support;
 use std::time::Duration;
 
 use kvmesh::{Client, Tier};
+use tempfile::TempDir;
 
 use crate::mixed::Build::{New, Old};
 use crate::mixed::{Build, Mixed};
@@ -124,4 +125,27 @@ fn each_build_serves_the_disk_that_the_other_wrote() {
         // Empties the memory, so that the next objects are the coldest.
         cluster.restart_store(0, store);
     }
+}
+
+#[test]
+#[ignore = "needs the release; run scripts/test-upgrade"]
+fn a_store_with_a_memory_directory_works_with_old_masters_and_clients() {
+    let (mut cluster, memory) = (Mixed::start(1, 1, "4MiB"), TempDir::new_in("/dev/shm").unwrap());
+    let file = memory.path().join("value").display().to_string();
+    cluster.keep_memory_in(memory.path());
+    cluster.restart_store(0, New);
+    let client = cluster.client();
+    client.put("key", b"before").unwrap();
+
+    println!("under an old master it restarts empty");
+    cluster.restart_store(0, New);
+    assert!(client.put("key", b"after").unwrap().written);
+
+    println!("once the version is raised it returns, and old clients reach it over tcp");
+    cluster.restart_master(0, New, &[]);
+    wait_until("version 3", || cluster_version(&cluster) == 3);
+    cluster.restart_store(0, New);
+    assert_eq!(cluster.run(Old, &["get", "key", "--output", &file])["transport"], "tcp");
+    cluster.run(Old, &["put", "copy", &file]);
+    assert_eq!(client.get("copy").unwrap(), b"after");
 }

@@ -67,6 +67,11 @@ impl Mixed {
         Client::connect(&Cluster::options_for(&self.addresses.join(","), "shm,tcp")).unwrap()
     }
 
+    /// Gives the stores that start from now on a memory directory, which only one can have.
+    pub fn keep_memory_in(&mut self, directory: &Path) {
+        self.store_flags.push(format!("--memory-dir={}", directory.display()));
+    }
+
     /// A server's command, in the directory that it keeps across restarts.
     fn server(&self, build: Build, role: &str, n: usize) -> Command {
         let directory = self.directory.path().join(format!("{role}-{n}"));

@@ -21,6 +21,9 @@
 //! A file that is discarded is never reused. Its pages are freed early only if no copy is in
 //! flight, so a late reader gets the bytes that it asked for, and a late writer harms nothing.
 
+#[cfg(test)]
+mod tests;
+
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -75,7 +78,6 @@ impl Identity {
     }
 }
 
-/// It is stored behind its length, as two bytes.
 #[derive(Serialize, Deserialize)]
 struct Label {
     identity: Identity,
@@ -85,6 +87,12 @@ struct Label {
 }
 
 impl Label {
+    /// Its length as two bytes, and then itself.
+    fn encode(&self) -> Vec<u8> {
+        let encoded = FORMAT.encode(self);
+        [&(encoded.len() as u16).to_le_bytes(), &encoded[..]].concat()
+    }
+
     /// The label of a file that is as its last engine left it, or else what is wrong with the file.
     fn read(directory: &MemoryDir, file: &File) -> Result<Self, String> {
         directory.check_untouched(file)?;
@@ -183,9 +191,7 @@ impl KeptMemory {
     /// Records who has had the memory, this engine included. Call it before offering the memory.
     pub fn write_label(&self, region_bytes: u64, runs: &[(Incarnation, RegionId)]) -> Result<()> {
         let runs = runs[runs.len().saturating_sub(MAX_RUNS)..].to_vec();
-        let encoded =
-            FORMAT.encode(&Label { identity: Identity::of(&self.file)?, region_bytes, runs });
-        let bytes = [&(encoded.len() as u16).to_le_bytes(), &encoded[..]].concat();
+        let bytes = Label { identity: Identity::of(&self.file)?, region_bytes, runs }.encode();
         let (from, length) = (bytes.as_ptr() as u64, bytes.len() as u64);
         assert!(length <= LABEL_BYTES, "the label fits its place");
         // Through the mapping, because hugetlbfs has no `write`.
