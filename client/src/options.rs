@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kvmesh_protocol::DEFAULT_NAMESPACE;
 use kvmesh_protocol::wire::{Addresses, Token, Trust, host_name, parse_duration, parse_switch};
-use kvmesh_transfer::Transports;
+use kvmesh_transfer::{SocketDir, Transports};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -24,7 +24,8 @@ pub struct ClientOptions {
     pub trust: Trust,
     /// The transports that it may use. `KVMESH_TRANSPORT`.
     pub transports: Transports,
-    /// The host whose stores get first copies and are read from first. `KVMESH_HOST`.
+    /// The host whose stores get first copies and are read from first. `KVMESH_HOST`. By default
+    /// that of the store in `KVMESH_SOCKET_DIR`, or else the host name.
     pub host: String,
     /// The time that each call may take: 30 s. `KVMESH_TIMEOUT`.
     pub timeout: Duration,
@@ -46,7 +47,7 @@ impl Default for ClientOptions {
             namespace: DEFAULT_NAMESPACE.to_owned(),
             trust: Trust::default(),
             transports: Transports::default(),
-            host: host_name(),
+            host: SocketDir::from_env().and_then(|it| it.host()).unwrap_or_else(host_name),
             timeout: Duration::from_secs(30),
             connect_timeout: Duration::from_secs(5),
             hold: Duration::from_secs(10),

@@ -68,6 +68,7 @@ impl StoreConfig {
         if self.memory == 0 && self.memory_dir.is_some() {
             return Err(StoreError::new("--memory-dir keeps host memory only; set --memory too"));
         }
+        crate::cgroup::check_fits(self.memory, self.memory_dir.as_deref())?;
         limits::check_name("host", &self.host).map_err(StoreError::new)
     }
 }

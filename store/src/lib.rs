@@ -4,6 +4,7 @@
 //! joins the cluster and carries out the leader's orders.
 
 mod agent;
+mod cgroup;
 mod config;
 mod disk;
 mod error;

@@ -4,6 +4,7 @@ mod administering;
 mod bad_input;
 mod objects;
 mod observing;
+mod pods;
 mod rejoining;
 mod run;
 mod servers;

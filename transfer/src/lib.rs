@@ -57,6 +57,8 @@ pub use peer::{Peer, Pending, Submission};
 pub use region::{Prepared, Region};
 #[doc(hidden)]
 pub use sys::memory_file::MemoryDir;
+#[doc(hidden)]
+pub use sys::socket_dir::SocketDir;
 pub use transport::rdma;
 pub use types::{
     Batch, Cancel, Error, ErrorKind, Memory, Piece, RegionInfo, Result, Transport, Transports,

@@ -10,6 +10,7 @@ use crate::cli::support::output::say;
 use crate::cli::support::settings::split_pair;
 use crate::cli::support::signals::Stop;
 use crate::cli::support::usage::usage;
+use crate::transfer::SocketDir;
 use crate::{Address, Addresses, DEFAULT_MASTER, Size, Store, StoreConfig, Transports, Trust};
 
 const JOIN_CHECK: Duration = Duration::from_millis(100);
@@ -128,6 +129,9 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 pub fn start(config: StoreConfig) -> Result<Store> {
+    if let Some(folder) = SocketDir::from_env() {
+        folder.set_host(&config.host)?;
+    }
     let lent = describe(&config);
     Store::start(config).with_context(|| format!("cannot start a store with {lent}"))
 }

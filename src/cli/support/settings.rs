@@ -85,7 +85,7 @@ pub fn split_pair<'a>(text: &'a str, form: &str) -> Result<(&'a str, &'a str)> {
 pub fn warn_of_misspelt_variables(command: &Command) {
     let known: Vec<_> = all_settings(command).into_iter().map(|(.., name)| name).collect();
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        let known = known.iter().copied().chain([TOKEN_VARIABLE]);
+        let known = known.iter().copied().chain([TOKEN_VARIABLE, "KVMESH_SOCKET_DIR"]);
         // Kubernetes sets KVMESH_PORT for a service named kvmesh.
         if name.starts_with("KVMESH_")
             && name != "KVMESH_PORT"

@@ -17,7 +17,7 @@ use super::stream_pool::StreamPool;
 use super::{LocalEngine, session};
 use crate::sys::socket::{FramedSocket, host_socket_name};
 use crate::types::POLL_INTERVAL;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, SocketDir};
 
 /// The most sockets with a thread of their own, which every control connection needs. Together with
 /// the [`StreamPool`]'s, this stays below the threads that a process can have.
@@ -60,16 +60,24 @@ fn listen(address: &SockAddr) -> io::Result<Socket> {
 
 impl Server {
     pub fn start(local: &Arc<LocalEngine>, tcp: Socket) -> Result<Arc<Self>> {
-        let mut listeners = vec![tcp];
+        let (mut listeners, mut file) = (vec![tcp], None);
         if local.transports.any_mapped() {
-            listeners.push(listen(&host_socket_name(local.greeter.incarnation)?)?);
+            let incarnation = local.greeter.incarnation;
+            listeners.push(listen(&host_socket_name(incarnation)?)?);
+            let in_folder = SocketDir::from_env().and_then(|it| it.listen(incarnation, listen));
+            let socket;
+            (socket, file) = in_folder.unzip();
+            listeners.extend(socket);
         }
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
         let pool = StreamPool::new(&stop, local.workers.threads.clone())?;
         let (connections, sessions) = (Connections::new(), Arc::default());
         let server = Arc::new(Self { stop, connections, sessions, pool });
         let (accepting, shared) = (server.clone(), local.clone());
-        local.workers.threads.spawn("accept", move || accepting.accept(&shared, &listeners))?;
+        local.workers.threads.spawn("accept", move || {
+            accepting.accept(&shared, &listeners);
+            drop(file);
+        })?;
         Ok(server)
     }
 

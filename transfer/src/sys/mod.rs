@@ -6,5 +6,6 @@ pub(crate) mod memory_file;
 pub(crate) mod peer_watch;
 pub(crate) mod pool;
 pub(crate) mod socket;
+pub(crate) mod socket_dir;
 pub(crate) mod sync;
 pub(crate) mod threads;

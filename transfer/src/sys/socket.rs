@@ -24,6 +24,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::memcpy::{self, Run};
 use super::peer_watch::PeerWatch;
+use super::socket_dir::SocketDir;
 use crate::types::{Deadline, POLL_INTERVAL};
 use crate::{Error, Result};
 
@@ -103,8 +104,12 @@ impl FramedSocket {
 
     /// Connects to `incarnation` if it runs on this host.
     pub fn dial_host(incarnation: Incarnation, deadline: &Deadline) -> Result<Option<Self>> {
-        match Self::connect(&host_socket_name(incarnation)?, deadline) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(None),
+        let connect = |address: &SockAddr| Self::connect(address, deadline);
+        match connect(&host_socket_name(incarnation)?) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                Ok(SocketDir::from_env()
+                    .map_or(Ok(None), |folder| folder.dial(incarnation, connect))?)
+            }
             other => Ok(Some(other?)),
         }
     }

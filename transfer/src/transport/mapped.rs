@@ -14,7 +14,8 @@ use crate::types::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// Why a transport that maps memory has no channel.
-pub(super) const ANOTHER_HOST: &str = "the peer is on another host or in another network namespace";
+pub(super) const ANOTHER_HOST: &str = "the peer is on another host, or in another network namespace with no KVMESH_SOCKET_DIR in \
+     common";
 
 type Guards<'a> = (CopyGuard<'a>, Option<CopyGuard<'a>>);
 
