@@ -1,6 +1,8 @@
 //! The HTTP server on which masters and stores offer metrics and health checks. This crate is
 //! internal to kvmesh.
 
+pub mod metrics;
+
 use std::io;
 use std::net::SocketAddr;
 use std::thread::{self, JoinHandle};
@@ -9,9 +11,6 @@ use axum::Router;
 use kvmesh_wire::admission::{Listener, PendingStream, Policy};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
-
-/// The content type of `/metrics`.
-pub const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// A server on a thread of its own, so that HTTP callers, who prove no token, cannot take time from
 /// the cluster's work. Dropping it closes the port.

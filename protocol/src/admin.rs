@@ -32,6 +32,8 @@ pub enum StoreChange {
     Drain(StoreId),
     /// It is lost now, with its disks, and may not rejoin until it is restarted.
     Remove(StoreId),
+    /// It takes writes again, and keeps the replicas that a drain has not moved yet.
+    Undrain(StoreId),
 }
 
 /// A change to a namespace.

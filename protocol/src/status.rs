@@ -88,6 +88,21 @@ pub struct StoreStatus {
     pub silent_ms: u64,
 }
 
+/// A store that is silent or stopped, and that no new store on its host has replaced.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AwayStoreStatus {
+    /// The id that it had.
+    pub id: StoreId,
+    /// Where it listened.
+    pub address: Address,
+    /// Its failure domain.
+    pub host: String,
+    /// The replicas that are remembered in its memory.
+    pub replicas: u64,
+    /// How long ago the leader gave it up.
+    pub away_ms: u64,
+}
+
 /// One namespace. Hits and misses count from the leader's takeover.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NamespaceStatus {
@@ -120,7 +135,7 @@ pub struct Traffic {
 /// The answer to a status request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Every master answers, there is a store, and no store is suspect.
+    /// Every master answers, a store takes writes, and no store is suspect or away.
     pub healthy: bool,
     /// The cluster's id.
     pub cluster: ClusterId,
@@ -146,4 +161,6 @@ pub struct Status {
     pub bad_links: Added<Vec<BadLink>, { Tag::BadLinks as u16 }>,
     /// Set if a master can be reached from other hosts.
     pub beyond_loopback: Added<bool, { Tag::BeyondLoopback as u16 }>,
+    /// The stores that are away, by id. They are not among `stores`.
+    pub away_stores: Added<Vec<AwayStoreStatus>, { Tag::AwayStores as u16 }>,
 }

@@ -304,11 +304,16 @@ impl Driver {
         if self.probed.is_empty() {
             return RpcError::TimedOut;
         }
+        let mut unresolved = 0;
         let (mut seen, mut remedy) =
             (Vec::new(), "start one with `kvmesh up`, or set --master or KVMESH_MASTER");
         for (address, failure) in &self.probed {
             let what = match failure {
                 None => "no answer",
+                Some(ProbeFailure::Unreachable(why)) if why.starts_with("cannot resolve") => {
+                    unresolved += 1;
+                    why
+                }
                 Some(ProbeFailure::Unreachable(why) | ProbeFailure::Denied(why)) => why,
                 Some(ProbeFailure::NotLeading) => {
                     remedy = "a majority of the masters must be running and in touch";
@@ -316,6 +321,9 @@ impl Driver {
                 }
             };
             seen.push(format!("{address}: {what}"));
+        }
+        if unresolved == seen.len() {
+            remedy = "check those names, and DNS";
         }
         RpcError::NoLeader(format!("{}; {remedy}", seen.join(", ")))
     }

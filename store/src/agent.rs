@@ -1,6 +1,6 @@
 //! The actor that keeps a store in its cluster and carries out the leader's orders.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk, Job};
 use crate::joining::{CALL_TIMEOUT, Joiner, RETRY_PAUSE};
+use crate::metrics::Copying;
 use crate::segments::Segments;
 use crate::status::{JoinState, StatusWatch};
 use crate::{StoreConfig, StoreError};
@@ -29,7 +30,8 @@ const FENCE_CHECK: Duration = Duration::from_millis(20);
 struct CurrentJoin {
     joined: Joined,
     segments: Arc<Segments>,
-    working: BTreeSet<OrderId>,
+    /// The orders in progress, with what each copy will count for.
+    working: BTreeMap<OrderId, Option<Copying>>,
     /// Kept until a poll that carried them is answered.
     reports: Vec<Report>,
     /// How many of `reports` the latest poll carries.
@@ -132,7 +134,7 @@ impl Agent {
         current.reporting = current.reports.len();
         let poll = Poll {
             member: current.joined,
-            working: current.working.iter().copied().collect(),
+            working: current.working.keys().copied().collect(),
             reports: current.reports.clone(),
         };
         let joined = poll.member;
@@ -168,6 +170,7 @@ impl Agent {
             }
             unanswered => {
                 tracing::debug!(?unanswered, "a poll failed");
+                self.status.counters.count_failed_poll();
                 context.run_later(RETRY_PAUSE, Self::poll);
             }
         }
@@ -178,8 +181,11 @@ impl Agent {
         let (joined, segments) = (current.joined, current.segments.clone());
         let given_up = current.given_up.clone();
         let is_new = |order: &Order| match order {
-            Order::Fence(epoch) => current.working.insert(OrderId::Fence(*epoch)),
-            Order::Copy(order) => current.working.insert(OrderId::Copy(order.replica)),
+            Order::Fence(epoch) => current.working.insert(OrderId::Fence(*epoch), None).is_none(),
+            Order::Copy(order) => {
+                let copying = Copying::new(&order.path, order.size);
+                current.working.insert(OrderId::Copy(order.replica), Some(copying)).is_none()
+            }
             Order::Discard(..) => true,
         };
         let orders: Vec<Order> = orders.into_iter().filter(is_new).collect();
@@ -263,7 +269,11 @@ impl Agent {
             return;
         };
         for report in reports {
-            current.working.remove(&report.order());
+            if let Some(Some(copying)) = current.working.remove(&report.order())
+                && let Report::Copied(_, outcome) = &report
+            {
+                self.status.counters.count_copy(copying, outcome);
+            }
             current.reports.push(report);
         }
         // An open poll with reports is answered soon, and the next carries these. One without is a

@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
-use kvmesh_http::{HttpServer, OPEN_METRICS};
+use kvmesh_http::HttpServer;
+use kvmesh_http::metrics::{Metrics, label, respond};
 use kvmesh_protocol::Tier;
 use kvmesh_protocol::wire::Address;
-use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use crate::config::StoreConfig;
@@ -38,24 +36,26 @@ pub(crate) fn serve(
 }
 
 fn routes(config: &StoreConfig, status: Arc<StatusWatch>) -> Router {
-    let lent = Family::<_, Gauge>::default();
     let (gpus, disks) = (config.gpus.values().sum(), config.disks.values().sum());
-    for (tier, bytes) in [(Tier::Dram, config.memory), (Tier::Gpu, gpus), (Tier::Disk, disks)] {
-        lent.get_or_create(&[("tier", tier.to_string())]).set(bytes as i64);
-    }
+    let lent = [(Tier::Dram, config.memory), (Tier::Gpu, gpus), (Tier::Disk, disks)];
     let (alive, ready) = (status.clone(), status.clone());
-    let metrics = move || {
+    let metrics = move |request: HeaderMap| {
         let mut registry = Registry::with_prefix("kvmesh_store");
-        registry.register("lent_bytes", "What the store lends", lent.clone());
-        let joined = ConstGauge::new(i64::from(status.wait_until_joined(Duration::ZERO).is_ok()));
-        registry.register("joined", "Whether the store has joined a cluster", joined);
-        let mut text = String::new();
-        encode(&mut text, &registry).expect("a string takes any text");
-        ([(header::CONTENT_TYPE, OPEN_METRICS)], text)
+        let mut metrics = Metrics(&mut registry);
+        let lent = lent.map(|(tier, bytes)| (vec![label("tier", tier)], bytes));
+        metrics.gauges("lent_bytes", "What the store lends", lent);
+        let has_joined = status.wait_until_joined(Duration::ZERO).is_ok();
+        metrics.gauge("joined", "Whether the store has joined a cluster", has_joined.into());
+        let failing = status.disks().map(|disk| {
+            (vec![label("disk", disk.path().display())], disk.failure().is_some().into())
+        });
+        metrics.gauges("disk_failing", "Whether a disk fails to write", failing);
+        status.counters.register(&mut metrics);
+        respond(&request, &registry)
     };
     Router::new()
         .route("/", get(async || "a kvmesh store: /metrics, /healthz, /readyz\n"))
-        .route("/metrics", get(async move || metrics()))
+        .route("/metrics", get(async move |request| metrics(request)))
         .route("/healthz", get(async move || verdict(alive.failure())))
         .route("/readyz", get(async move || verdict(ready.why_not_ready())))
 }

@@ -1,4 +1,4 @@
-//! Whether the store has joined and its disks work, as other threads see it.
+//! Whether the store has joined and its disks work, and what it has done, as other threads see it.
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::disk::Disk;
 use crate::error::StoreError;
+use crate::metrics::Counters;
 
 #[derive(Clone)]
 pub(crate) enum JoinState {
@@ -23,27 +24,36 @@ pub(crate) enum JoinState {
 pub(crate) struct StatusWatch {
     state: Mutex<JoinState>,
     changed: Condvar,
+    pub counters: Counters,
     /// Weak, so that a stopped store lets go of its directories.
     disks: OnceLock<Vec<Weak<Disk>>>,
 }
 
 impl StatusWatch {
     pub fn new(state: JoinState) -> Self {
-        Self { state: Mutex::new(state), changed: Condvar::new(), disks: OnceLock::new() }
+        Self {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            disks: OnceLock::new(),
+            counters: Counters::default(),
+        }
     }
 
     pub fn watch_disks(&self, disks: &[Arc<Disk>]) {
         self.disks.get_or_init(|| disks.iter().map(Arc::downgrade).collect());
     }
 
+    pub fn disks(&self) -> impl Iterator<Item = Arc<Disk>> {
+        self.disks.get().into_iter().flatten().filter_map(Weak::upgrade)
+    }
+
     /// What keeps the store from doing all its work, if anything does.
     pub fn why_not_ready(&self) -> Option<StoreError> {
-        let mut disks = self.disks.get().into_iter().flatten().filter_map(Weak::upgrade);
         let failure = |disk: Arc<Disk>| {
             let (path, cause) = (disk.path(), disk.failure()?);
             Some(StoreError::new(format!("the disk at {path:?} fails to write: {cause}")))
         };
-        self.wait_until_joined(Duration::ZERO).err().or_else(|| disks.find_map(failure))
+        self.wait_until_joined(Duration::ZERO).err().or_else(|| self.disks().find_map(failure))
     }
 
     /// Returns the state before.

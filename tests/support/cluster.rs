@@ -134,7 +134,9 @@ impl Cluster {
     pub fn wait_until_healthy(&self, stores: usize) -> Status {
         self.wait_for_status("a healthy cluster", |status| {
             let all_up = status.stores.iter().all(|store| store.state == StoreState::Up);
-            status.healthy && all_up && status.stores.len() == stores
+            // Not `healthy`, which stays false while a store that the test killed is away.
+            let all_answer = status.masters.iter().all(|it| it.role != MasterRole::Unreachable);
+            all_answer && all_up && status.stores.len() == stores
         })
     }
 

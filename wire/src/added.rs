@@ -49,6 +49,8 @@ pub enum Tag {
     BadLinks = 2,
     /// Whether the masters serve other hosts, in a status.
     BeyondLoopback = 3,
+    /// The stores that are away, in the answer to a status request.
+    AwayStores = 20,
 }
 
 /// A field that protocol 1 does not have. It is `None` if the sender did not set it, does not know

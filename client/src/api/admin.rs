@@ -45,6 +45,11 @@ impl Admin<'_> {
         self.ask(Request::ChangeStore(StoreChange::Drain(store))).map(drop)
     }
 
+    /// Ends a drain: the store takes writes again. What has moved or been evicted stays so.
+    pub fn undrain_store(&self, store: StoreId) -> Result<()> {
+        self.ask(Request::ChangeStore(StoreChange::Undrain(store))).map(drop)
+    }
+
     /// Gives a store up now, with whatever it still holds.
     pub fn remove_store(&self, store: StoreId) -> Result<()> {
         self.ask(Request::ChangeStore(StoreChange::Remove(store))).map(drop)

@@ -207,6 +207,9 @@ pub enum Record {
         from: StoreId,
         registration: Arc<Registration>,
     },
+    StoreUndrained(StoreId),
+    /// A new store has joined on the host of this one, which is away and may still return.
+    StoreReplaced(StoreId),
 }
 
 impl Record {
@@ -239,7 +242,10 @@ impl Record {
             | Self::CopyStarted(..)
             | Self::CopyEnded { .. } => ClusterVersion::FIRST,
             Self::VersionRaised(_) => ClusterVersion(2),
-            Self::StoreAway { .. } | Self::StoreReturned { .. } => ClusterVersion::AWAY_STORES,
+            Self::StoreAway { .. }
+            | Self::StoreReturned { .. }
+            | Self::StoreUndrained(_)
+            | Self::StoreReplaced(_) => ClusterVersion::AWAY_STORES,
         }
     }
 }

@@ -97,6 +97,8 @@ pub struct AwayStore {
     pub since: UnixMs,
     /// It said that it was stopping, and did not just fall silent.
     pub stopped: bool,
+    /// A new store has joined on its host, so it is no longer missed.
+    pub replaced: bool,
 }
 
 /// What is remembered of a store that left, to recognise its delayed joins and polls.

@@ -1,9 +1,9 @@
-//! A report as Prometheus metrics. Only the leader has `kvmesh_cluster_*`, so sums count once.
+//! A report as Prometheus metrics. Only the leader has `kvmesh_cluster_*` and
+//! `kvmesh_namespace_*`, so sums count once.
 
+use kvmesh_http::metrics::{Metrics, label};
 use kvmesh_protocol::{MasterRole, NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use crate::server::Report;
@@ -11,41 +11,7 @@ use crate::server::Report;
 /// As in the counters `read_bytes_shm` and `written_bytes_tcp`.
 const BY_TRANSPORT: &str = "_bytes_";
 
-type Labels = Vec<(&'static str, String)>;
-
-/// The library writes label values as they are, and hosts and namespaces are named by users.
-fn label(name: &'static str, value: impl ToString) -> (&'static str, String) {
-    (name, value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
-}
-
-struct Metrics<'a>(&'a mut Registry);
-
-impl Metrics<'_> {
-    fn gauge(&mut self, name: &str, help: &str, value: u64) {
-        let gauge = Gauge::<i64>::default();
-        gauge.set(value as i64);
-        self.0.register(name, help, gauge);
-    }
-
-    /// Samples with the same labels add up.
-    fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
-        let family = Family::<Labels, Gauge>::default();
-        for (labels, value) in samples {
-            family.get_or_create(&labels).inc_by(value as i64);
-        }
-        self.0.register(name, help, family);
-    }
-
-    fn counters(&mut self, name: &str, help: &str, samples: impl Iterator<Item = (Labels, u64)>) {
-        let family = Family::<Labels, Counter>::default();
-        for (labels, value) in samples {
-            family.get_or_create(&labels).inc_by(value);
-        }
-        self.0.register(name, help, family);
-    }
-}
-
-pub(super) fn render(report: &Report) -> String {
+pub(super) fn registry(report: &Report) -> Registry {
     let mut registry = Registry::with_prefix("kvmesh");
     master(Metrics(registry.sub_registry_with_prefix("master")), report);
     raft(Metrics(registry.sub_registry_with_prefix("raft")), report);
@@ -54,11 +20,11 @@ pub(super) fn render(report: &Report) -> String {
         members(&mut metrics, status);
         space(&mut metrics, status);
         totals(&mut metrics, status);
-        namespaces(&mut metrics, by_name);
+        namespaces(&mut metrics, "namespace", by_name);
+        // Kubernetes gives every series a label `namespace` of its own.
+        namespaces(&mut Metrics(&mut registry), "kvmesh_namespace", by_name);
     }
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes all");
-    text
+    registry
 }
 
 fn master(mut metrics: Metrics<'_>, report: &Report) {
@@ -97,7 +63,11 @@ fn raft(mut metrics: Metrics<'_>, Report { view, health, .. }: &Report) {
 fn members(metrics: &mut Metrics<'_>, status: &Status) {
     use {MasterRole::*, StoreState::*};
     let word = |variant: &dyn std::fmt::Debug| format!("{variant:?}").to_lowercase();
-    metrics.gauge("healthy", "Whether all masters and stores answer", status.healthy.into());
+    metrics.gauge(
+        "healthy",
+        "Whether all masters and stores answer, and a store takes writes",
+        status.healthy.into(),
+    );
     let version = status.cluster_version.0.unwrap_or(1);
     metrics.gauge("version", "The cluster version, which all masters support", version.into());
     let by_role = [Leader, Follower, Learner, Unreachable].map(|role| {
@@ -113,7 +83,14 @@ fn members(metrics: &mut Metrics<'_>, status: &Status) {
         let stores = status.stores.iter().filter(|store| store.state == state);
         (vec![label("state", word(&state))], stores.count() as u64)
     });
+    let away = status.away_stores.0.as_deref().unwrap_or_default();
+    let by_state = by_state.into_iter().chain([(vec![label("state", "away")], away.len() as u64)]);
     metrics.gauges("stores", "Stores by state", by_state);
+    let present = status.stores.iter().map(|it| (&it.address, &it.host, it.state != Suspect));
+    let each = present.chain(away.iter().map(|it| (&it.address, &it.host, false)));
+    let each =
+        each.map(|(at, host, up)| (vec![label("store", at), label("host", host)], up.into()));
+    metrics.gauges("store_up", "Whether a store is neither suspect nor away", each);
 }
 
 fn space(metrics: &mut Metrics<'_>, status: &Status) {
@@ -163,11 +140,9 @@ fn totals(metrics: &mut Metrics<'_>, Status { counters, .. }: &Status) {
     }
 }
 
-fn namespaces(metrics: &mut Metrics<'_>, namespaces: &[NamespaceStatus]) {
+fn namespaces(metrics: &mut Metrics<'_>, label_name: &'static str, namespaces: &[NamespaceStatus]) {
     let each = |part: fn(&NamespaceStatus) -> Option<u64>| {
-        namespaces
-            .iter()
-            .filter_map(move |it| Some((vec![label("namespace", &it.name)], part(it)?)))
+        namespaces.iter().filter_map(move |it| Some((vec![label(label_name, &it.name)], part(it)?)))
     };
     metrics.gauges("namespace_objects", "A namespace's objects", each(|it| Some(it.objects)));
     metrics.gauges("namespace_used_bytes", "What they count for", each(|it| Some(it.used_bytes)));

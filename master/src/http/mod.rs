@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use actix::Addr;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
-use kvmesh_http::{HttpServer, OPEN_METRICS};
+use kvmesh_http::HttpServer;
 use kvmesh_protocol::StoreState;
 use kvmesh_protocol::wire::Trust;
 use tokio::sync::Mutex;
@@ -90,9 +90,11 @@ async fn readiness(State(source): State<Arc<Source>>) -> Result<&'static str, Un
     report.health.not_ready.map_or(Ok("ready\n"), |why| Err((StatusCode::SERVICE_UNAVAILABLE, why)))
 }
 
-async fn metrics(State(source): State<Arc<Source>>) -> Result<impl IntoResponse, Unavailable> {
-    let text = exposition::render(&*source.report().await?);
-    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text))
+async fn metrics(
+    State(source): State<Arc<Source>>,
+    request: HeaderMap,
+) -> Result<impl IntoResponse, Unavailable> {
+    Ok(kvmesh_http::metrics::respond(&request, &exposition::registry(&*source.report().await?)))
 }
 
 /// What the page shows. A follower asks its leader, so that any master's page tells all.

@@ -106,6 +106,11 @@ impl StoreLiveness {
         self.links.most_cannot_reach(store)
     }
 
+    /// Whether its connection has closed, as when its process has ended.
+    pub fn is_disconnected(&self, store: StoreId) -> bool {
+        self.stores[&store].disconnected
+    }
+
     pub fn is_suspect(&self, store: StoreId, now: Duration) -> bool {
         self.is_silent(store, now) || self.is_reported(store)
     }

@@ -162,7 +162,14 @@ impl Repair {
         if sites.len() < wanted {
             let expected = away_media(cx, object).filter(|&at| is_expected_back(cx, at)).count();
             let evicts = sites.len() + expected < wanted;
-            return self.may_pull(cx) && self.pull(cx, movers, slot, &sites, evicts).is_some();
+            let before = (cx.stats.counters.evictions, cx.stats.counters.evicted_bytes);
+            let pulls = self.may_pull(cx) && self.pull(cx, movers, slot, &sites, evicts).is_some();
+            if !leaving.is_empty() {
+                let counters = &mut cx.stats.counters;
+                counters.drain_dropped_objects += counters.evictions - before.0;
+                counters.drain_dropped_bytes += counters.evicted_bytes - before.1;
+            }
+            return pulls;
         }
         // There is one too many if a store returned while its replica was being made again.
         let surplus = staying.into_iter().skip(wanted.max(1));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::wire::handshake::{HandshakeError, Role};
-use kvmesh_protocol::wire::{Address, codec};
+use kvmesh_protocol::wire::{Address, codec, resolver};
 use kvmesh_protocol::{MasterId, Member};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
@@ -192,6 +192,9 @@ async fn open(to: &Member, shared: &Shared) -> Result<(TcpStream, u16), DialErro
     let (mut stream, version) = match socket::dial(&to.address, &shared.greeter).await {
         Ok((stream, greeted)) if greeted.role == Role::Master => (stream, greeted.version),
         Ok(_) => return Err(DialError::Refused("what listens there is not a master".into())),
+        Err(HandshakeError::Io(error)) if resolver::is_unresolved(&error) => {
+            return Err(DialError::Refused(error.to_string()));
+        }
         Err(HandshakeError::Io(_)) => return Err(DialError::Unreachable),
         Err(error) => return Err(DialError::Refused(error.to_string())),
     };

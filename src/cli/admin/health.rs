@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn fetch(address: &Address, path: &str) -> io::Result<String> {
-    let sockets = address.resolve()?;
+    let sockets = kvmesh_wire::resolver::Lookup::start(address).finish(ANSWER_WITHIN)?;
     let attempts = sockets.iter().map(|socket| TcpStream::connect_timeout(socket, ANSWER_WITHIN));
     let mut stream = attempts.reduce(Result::or).expect("an address resolves to at least one")?;
     stream.set_read_timeout(Some(ANSWER_WITHIN))?;

@@ -39,9 +39,14 @@ impl Catalog {
             need(self.disks.get_mut(medium), "a disk is unknown")?.present = false;
         }
         self.topology += 1;
-        let away = AwayStore { registration, draining, quarantines, since, stopped };
+        let away =
+            AwayStore { registration, draining, quarantines, since, stopped, replaced: false };
         self.away_stores.insert(id, away);
         Ok(())
+    }
+
+    pub(super) fn mark_replaced(&mut self, id: StoreId) -> Result<(), CatalogError> {
+        need(self.away_stores.get_mut(&id), "a store is unknown").map(|it| it.replaced = true)
     }
 
     pub(super) fn take_back(

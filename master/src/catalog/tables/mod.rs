@@ -168,6 +168,11 @@ impl Catalog {
                 self.topology += 1;
                 self.store_mut(store).map(|it| it.draining = true)
             }
+            Record::StoreUndrained(store) => {
+                self.topology += 1;
+                self.store_mut(store).map(|it| it.draining = false)
+            }
+            Record::StoreReplaced(store) => self.mark_replaced(store),
             Record::StoreGone(store) => self.remove_store(store),
             Record::StoreAway { store, since, stopped } => self.send_away(store, since, stopped),
             Record::StoreReturned { from, registration } => self.take_back(from, registration),

@@ -107,6 +107,7 @@ fn small_pieces(catalog: &Catalog) -> Vec<Piece> {
         let AwayStore { draining, since, stopped, .. } = *store;
         let registration = Arc::clone(&store.registration);
         pieces.push(Piece::AwayStore { registration, draining, since, stopped });
+        pieces.extend(store.replaced.then_some(Piece::Record(Record::StoreReplaced(id))));
         pieces.extend(quarantine_pieces(id, &store.quarantines));
     }
     for (id, namespace) in catalog.namespaces.iter() {
@@ -245,7 +246,14 @@ impl Loader {
                 let is_allowed = catalog.version >= ClusterVersion::AWAY_STORES;
                 require(is_allowed, "a piece is newer than the cluster version")?;
                 let quarantines = Quarantines::new();
-                let away = AwayStore { registration, draining, quarantines, since, stopped };
+                let away = AwayStore {
+                    registration,
+                    draining,
+                    quarantines,
+                    since,
+                    stopped,
+                    replaced: false,
+                };
                 catalog.restore_away(away)?;
             }
         }

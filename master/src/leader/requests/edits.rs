@@ -54,6 +54,10 @@ pub fn change_namespace(
         NamespaceChange::Quota(quota) => {
             let namespace = open_namespace(cx, name)?;
             cx.decide(Record::QuotaSet(namespace, quota));
+            match quota {
+                Some(quota_bytes) => tracing::info!(namespace = name, quota_bytes, "quota set"),
+                None => tracing::info!(namespace = name, "quota lifted"),
+            }
             parts.gc.on_quota_set(cx, &mut parts.reclaimer);
             Ok(Response::Done)
         }
@@ -117,6 +121,7 @@ fn clear(cx: &mut Context, parts: &mut Components, name: &str) -> Receipt {
     let namespaces = cx.catalog.namespaces();
     let Some(namespace) = namespaces.id(name) else { return Receipt::Cleared(0) };
     let (count, successor) = (namespaces[namespace].usage.entries, namespaces.unused_id());
+    tracing::info!(namespace = name, objects = count, "namespace cleared");
     cx.decide(Record::Cleared { namespace, successor });
     parts.gc.collect_step(cx, &mut parts.reclaimer);
     Receipt::Cleared(count)

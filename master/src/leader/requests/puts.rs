@@ -109,7 +109,9 @@ pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> H
                 {
                     occupied.reserved_bytes = occupied.reserved_bytes.max(footprint(object.size));
                 }
-                cx.stats.counters.puts_refused += 1;
+                let (put, will_retry) = ((writer, hashes[at]), may_pass(&shortage));
+                let is_first = cx.stats.refused_puts.is_first(put, will_retry, cx.now);
+                cx.stats.counters.puts_refused += u64::from(is_first);
                 return Item::Refused(shortage);
             }
         };
@@ -171,6 +173,17 @@ pub fn commit(
         parts.writers.end(cx, writer);
     }
     Ok(Response::Flags(flags))
+}
+
+/// Whether a writer waits for this shortage to end, and asks again.
+fn may_pass(shortage: &Shortage) -> bool {
+    match shortage {
+        Shortage::Occupied(it) => {
+            it.pinned_bytes == 0 || it.held_bytes + it.reserved_bytes + it.quarantined_bytes > 0
+        }
+        Shortage::Stores { .. } => true,
+        Shortage::TooLarge { .. } | Shortage::Quota { .. } => false,
+    }
 }
 
 /// Evicts what one object needs, and takes its space. `coming` counts it and those after it.

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use kvmesh_protocol::wire::Added;
-use kvmesh_protocol::{NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
+use kvmesh_protocol::{
+    AwayStoreStatus, NamespaceStatus, Status, StoreState, StoreStatus, TierUsage,
+};
 
 use crate::catalog::types::{StoreId, Tier};
 use crate::catalog::{Catalog, Store, Usage};
@@ -50,11 +52,14 @@ pub fn cluster(cx: &Context) -> Status {
     objects = objects.saturating_sub(away_objects);
     object_bytes = object_bytes.saturating_sub(away_bytes);
     let missing_replicas = catalog.orphans() + cx.stats.away.repairable(catalog);
+    let away = away_stores(cx);
+    let any_is = |state| stores.iter().any(|it| it.state == state);
     Status {
         cluster_version: catalog.version().0.into(),
         bad_links: Added(Some(cx.liveness.bad_links()).filter(|links| !links.is_empty())),
         beyond_loopback: Added(None),
-        healthy: !stores.is_empty() && stores.iter().all(|it| it.state != StoreState::Suspect),
+        healthy: any_is(StoreState::Up) && !any_is(StoreState::Suspect) && away.is_empty(),
+        away_stores: away.into(),
         cluster: cx.cluster,
         term: cx.term,
         durable: false,
@@ -66,6 +71,21 @@ pub fn cluster(cx: &Context) -> Status {
         stores,
         counters: cx.stats.by_name(),
     }
+}
+
+fn away_stores(cx: &Context) -> Vec<AwayStoreStatus> {
+    let missed = cx.catalog.away_stores().iter().filter(|(_, store)| !store.replaced);
+    let described = missed.map(|(&id, store)| {
+        let (offer, segments) = (&store.registration.offer, &store.registration.segments);
+        AwayStoreStatus {
+            id: id.into(),
+            address: offer.address.0.clone(),
+            host: offer.host.clone(),
+            replicas: segments.iter().map(|at| cx.catalog.away_segments()[at].usage.entries).sum(),
+            away_ms: cx.unix_ms.saturating_sub(store.since.get()),
+        }
+    });
+    described.collect()
 }
 
 fn describe_store(cx: &Context, id: StoreId, store: &Store) -> StoreStatus {

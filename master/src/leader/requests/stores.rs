@@ -112,21 +112,23 @@ pub fn suspend(cx: &mut Context, parts: &mut Components, caller: Joined) -> Hand
 
 pub fn leave(cx: &mut Context, parts: &mut Components, caller: Joined) -> Handled {
     if let Ok(store) = identify(cx, caller) {
-        remove(cx, parts, store);
+        remove(cx, parts, store, "left");
         parts.gc.collect_step(cx, &mut parts.reclaimer);
     }
     Ok(Response::Done)
 }
 
 pub fn change(cx: &mut Context, parts: &mut Components, change: StoreChange) -> Handled {
-    let (StoreChange::Drain(id) | StoreChange::Remove(id)) = change;
+    let (StoreChange::Drain(id) | StoreChange::Remove(id) | StoreChange::Undrain(id)) = change;
     let id = StoreId::from(id);
     let is_present = cx.catalog.stores().contains_key(&id);
     match change {
-        StoreChange::Drain(_) if is_present => cx.decide(Record::StoreDraining(id)),
+        StoreChange::Drain(_) | StoreChange::Undrain(_) if is_present => {
+            set_draining(cx, id, matches!(change, StoreChange::Drain(_)))?;
+        }
         StoreChange::Remove(_) if (1..=cx.catalog.last_ids().store).contains(&id.0) => {
             if cx.catalog.knows_store(id) {
-                remove(cx, parts, id);
+                remove(cx, parts, id, "removed");
             }
             if is_banned(cx, id) == Some(false) {
                 cx.decide(Record::StoreBanned(id));
@@ -166,7 +168,7 @@ pub fn remove_lost(cx: &mut Context, parts: &mut Components) {
         *position < excess || cx.unix_ms.saturating_sub(store.since.get()) >= kept_ms
     });
     for store in overdue.map(|(_, (&id, _))| id).collect::<Vec<_>>() {
-        remove(cx, parts, store);
+        remove(cx, parts, store, "lost");
     }
     for medium in cx.liveness.lost_disks(cx.catalog, cx.now) {
         cx.decide(Record::DiskForgotten(medium));
@@ -228,16 +230,64 @@ fn register(
     parts: &mut Components,
     offer: StoreOffer,
 ) -> Result<StoreId, Refusal> {
-    for old in superseded(cx, &offer) {
+    let stopped = superseded(cx, &offer);
+    if stopped.is_empty() {
+        replace_missing(cx, parts, &offer.host);
+    }
+    for old in stopped {
         cx.stats.counters.stores_lost += u64::from(cx.catalog.stores().contains_key(&old));
-        remove(cx, parts, old);
+        remove(cx, parts, old, "lost");
     }
     let registration = new_registration(cx, offer, &[])?;
     let store = registration.store;
     parts.placement.on_joining(cx, store);
+    log(&registration, "joined");
     cx.decide(Record::StoreJoined(registration));
     parts.gc.collect_step(cx, &mut parts.reclaimer);
     Ok(store)
+}
+
+/// Lets a new store stand in for one that is missing on its host, as after a restart on another
+/// address. The missing one may only be cut off, so what it holds is still remembered.
+fn replace_missing(cx: &mut Context, parts: &mut Components, host: &str) {
+    if cx.catalog.version() < ClusterVersion::AWAY_STORES {
+        return;
+    }
+    let is_missing = |id: &StoreId| match cx.catalog.away_stores().get(id) {
+        Some(away) => !away.replaced,
+        None => cx.liveness.is_disconnected(*id),
+    };
+    let on_host = registrations(cx).filter(|it| it.offer.host == host).map(|it| it.store);
+    // Those that are away come last, and are the surer choice.
+    let Some(id) = on_host.filter(is_missing).last() else { return };
+    if cx.catalog.stores().contains_key(&id) {
+        cx.stats.counters.stores_lost += 1;
+        give_up(cx, parts, id, false);
+    }
+    if cx.catalog.away_stores().contains_key(&id) {
+        cx.decide(Record::StoreReplaced(id));
+    }
+}
+
+fn set_draining(cx: &mut Context, id: StoreId, draining: bool) -> Result<(), Refusal> {
+    let store = &cx.catalog.stores()[&id];
+    if store.draining == draining {
+        return Ok(());
+    }
+    if !draining && cx.catalog.version() < ClusterVersion::AWAY_STORES {
+        return Err(Refusal::Invalid(format!(
+            "undoing a drain needs cluster version {}; finish upgrading the masters, or restart \
+             the store",
+            ClusterVersion::AWAY_STORES
+        )));
+    }
+    log(&store.registration, if draining { "draining" } else { "undrained" });
+    cx.decide(if draining { Record::StoreDraining(id) } else { Record::StoreUndrained(id) });
+    Ok(())
+}
+
+fn log(Registration { store, offer, .. }: &Registration, event: &str) {
+    tracing::info!(store = store.0, host = offer.host, address = %offer.address.0, "store {event}");
 }
 
 /// Registers a store whose first segments are the media `kept` of the store `from`.
@@ -256,6 +306,7 @@ fn take_back(
     let registration = new_registration(cx, offer, kept)?;
     let store = registration.store;
     cx.stats.counters.stores_returned += 1;
+    log(&registration, "returned");
     cx.decide(Record::StoreReturned { from, registration });
     Ok(store)
 }
@@ -292,19 +343,21 @@ fn give_up(cx: &mut Context, parts: &mut Components, id: StoreId, stopped: bool)
     let store = &cx.catalog.stores()[&id];
     let is_drained = store.draining && cx.catalog.usages(store).all(|usage| usage.entries == 0);
     if is_drained || cx.catalog.version() < ClusterVersion::AWAY_STORES {
-        remove(cx, parts, id);
+        remove(cx, parts, id, if stopped { "left" } else { "lost" });
     } else {
         send_away(cx, parts, id, stopped);
     }
 }
 
 fn send_away(cx: &mut Context, parts: &mut Components, store: StoreId, stopped: bool) {
+    log(&cx.catalog.stores()[&store].registration, "away");
     end_service(cx, parts, store);
     cx.decide(Record::StoreAway { store, since: cx.expiry_after(0), stopped });
 }
 
 /// Forgets a store that is present or away, with all that is in its memory.
-fn remove(cx: &mut Context, parts: &mut Components, store: StoreId) {
+fn remove(cx: &mut Context, parts: &mut Components, store: StoreId, event: &str) {
+    registrations(cx).filter(|it| it.store == store).for_each(|it| log(it, event));
     if cx.catalog.stores().contains_key(&store) {
         end_service(cx, parts, store);
     }

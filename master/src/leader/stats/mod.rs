@@ -1,6 +1,7 @@
 //! What the leader counts. All totals start again at a takeover.
 
 mod census;
+mod refused_puts;
 
 use std::collections::BTreeMap;
 
@@ -42,6 +43,7 @@ counters! {
     evictions, evicted_bytes, evictions_to_disk, expirations, removals, objects_lost,
     repairs, repaired_bytes, demotions, demoted_bytes, promotions, promoted_bytes, copies_dropped,
     holds_displaced, writers_given_up, stores_lost, stores_returned,
+    drain_dropped_objects, drain_dropped_bytes,
 }
 
 impl Counters {
@@ -83,6 +85,7 @@ impl Counters {
 #[derive(Default)]
 pub struct Stats {
     pub counters: Counters,
+    pub refused_puts: refused_puts::RefusedPuts,
     pub away: AwayCensus,
     /// Hits and misses by namespace, also before it has any object.
     lookups: BTreeMap<String, (u64, u64)>,

@@ -71,7 +71,7 @@ impl Node {
     }
 
     pub(super) fn start_leading(&mut self) {
-        tracing::info!(term = self.raw.raft.term, "elected leader");
+        tracing::info!(id = self.id, term = self.raw.raft.term, "elected leader");
         self.leading = Some(LeaderState::new(self.ticks));
     }
 

@@ -117,7 +117,13 @@ impl Node {
             self.resign("this master was removed from the group");
         }
         self.raw.apply_conf_change(&step).expect("a valid group is one that raft-rs accepts");
-        tracing::info!(?change, "the group of masters changed");
+        match change {
+            Change::AddLearner { id, address } => {
+                tracing::info!(id, address = %address.0, "master added");
+            }
+            Change::Promote(id) => tracing::info!(id, "master promoted to voter"),
+            Change::Remove(id) => tracing::info!(id, "master removed"),
+        }
         self.set_group(group);
         self.writes.request_commit_write();
     }

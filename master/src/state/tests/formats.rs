@@ -145,6 +145,13 @@ fn a_log_and_snapshot_of_version_3_still_mean_the_same() {
 }
 
 #[test]
+fn undraining_and_replacing_a_store_keep_their_bytes() {
+    let store = crate::catalog::types::StoreId(5);
+    let records = vec![Record::StoreUndrained(store), Record::StoreReplaced(store)];
+    assert_eq!(Format { version: 3, ..ENTRY }.encode(&records), [3, 0, 2, 27, 5, 28, 5]);
+}
+
+#[test]
 fn entries_and_snapshots_have_the_first_format_until_the_version_is_raised() {
     let mut run = RandomRun::new(1);
     for version in [ClusterVersion::FIRST, ClusterVersion(2), ClusterVersion(3)] {
