@@ -25,12 +25,12 @@ mod embedded;
 #[cfg(feature = "embedded")]
 pub use embedded::{LocalCluster, connect_lending};
 pub use kvmesh_client::{
-    Admin, AsyncClient, CallMetrics, Client, ClientOptions, ClusterStatus, DEFAULT_MASTER, Error,
-    ErrorKind, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics, NamespaceStatus,
-    ObjectInfo, Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState, StoreStatus,
-    Stored, Target, TierUsage, TransportBytes,
+    Admin, AsyncClient, BadLink, CallMetrics, Client, ClientOptions, ClusterStatus, DEFAULT_MASTER,
+    Error, ErrorKind, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics,
+    NamespaceStatus, ObjectInfo, Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState,
+    StoreStatus, Stored, Target, TierUsage, TransportBytes,
 };
-pub use kvmesh_protocol::{Absence, MasterId, Pin, StoreId, Tier};
+pub use kvmesh_protocol::{Absence, LinkFault, MasterId, Pin, StoreId, Tier};
 #[cfg(feature = "embedded")]
 pub use kvmesh_store::{Store, StoreConfig, StoreError};
 pub use kvmesh_transfer as transfer;

@@ -3,8 +3,8 @@
 //! - `api` has the public handles, and `info` the descriptions of objects and clusters that they return.
 //! - `ops` has the steps of each call. They run on the calling thread, or on a worker for an async
 //!   call, and so do the copies between them.
-//! - `session` has what outlives a call: the connection to the masters, the epoch, the holds and the
-//!   stores' health. A background thread keeps the epoch and the holds alive.
+//! - `session` has what outlives a call: the connection to the masters, the epochs, the holds and the
+//!   stores' health. A background thread keeps the epochs and the holds alive.
 
 mod api;
 mod buffer;
@@ -19,8 +19,8 @@ pub use api::{Admin, AsyncClient, Client};
 pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{
-    ClusterStatus, Listed, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo, ReplicaInfo,
-    Status, StoreState, StoreStatus, TierUsage,
+    BadLink, ClusterStatus, Listed, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo,
+    ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
 pub use ops::get::{Fetched, Get};

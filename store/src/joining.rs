@@ -55,6 +55,7 @@ impl Joiner {
                 Ok((joined, address)) => {
                     let kept_contents = from.is_some();
                     tracing::info!(%address, cluster = %joined.cluster, kept_contents, "joined");
+                    warn_if_out_of_reach(&self.master, address.clone());
                     return Ok((joined, address, segments));
                 }
                 Err(RpcError::Refused(Refusal::UnknownStore)) if from.is_some() => {
@@ -192,4 +193,20 @@ async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, St
     Err(StoreError::new(format!(
         "there is no route to a master ({problems}); check that, or set --advertise"
     )))
+}
+
+/// Warns if the store advertises loopback under masters that serve other hosts too. The leader's
+/// probe at the join cannot tell, when it runs on the same host.
+fn warn_if_out_of_reach(master: &MasterClient, address: Address) {
+    if !address.is_loopback() {
+        return;
+    }
+    master.send(Request::Status, Instant::now() + CALL_TIMEOUT, move |answer| {
+        if matches!(answer, Ok(Response::Status(it)) if it.beyond_loopback.0 == Some(true)) {
+            tracing::warn!(
+                "this store advertises {address}, which other hosts cannot reach, though they can \
+                 reach the masters; if they have clients, pass --listen 0.0.0.0:PORT"
+            );
+        }
+    });
 }

@@ -5,6 +5,9 @@
 mod support;
 
 mod away;
+mod interrupted;
 mod links;
 mod relays;
 mod resolver;
+mod stragglers;
+mod unreachable;

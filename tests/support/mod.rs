@@ -6,6 +6,7 @@
 mod cluster;
 pub mod network;
 mod process;
+pub mod site;
 mod values;
 
 use std::time::{Duration, Instant};

@@ -18,8 +18,8 @@ use crate::sys::threads::poll_until;
 use crate::transport::{Driver, Started, Workers, nvlink, rdma, shm, tcp};
 use crate::types::{Place, Sharing, check_not_forked};
 use crate::{
-    Error, ErrorKind, MemoryDir, Notice, Peer, Prepared, Region, RegionInfo, Result, Transport,
-    Transports, gpu,
+    Cancel, Error, ErrorKind, MemoryDir, Notice, Peer, Prepared, Region, RegionInfo, Result,
+    Transport, Transports, gpu,
 };
 
 /// How often dead connections and mappings are released.
@@ -231,15 +231,18 @@ impl Engine {
 
     /// Calls `work` `copies` times, on this thread and on a pool of the engine's, and returns when
     /// all have ended. It is for kvmesh's client, whose batches go to several peers at once.
+    /// This thread polls `cancel` while it waits for the others.
     ///
     /// # Panics
     /// If `work` does.
     #[doc(hidden)]
-    pub fn run_parallel(&self, copies: usize, work: &(dyn Fn() + Sync)) {
-        let outcome = self.0.local.workers.fan_out.run(copies, &|_| {
+    pub fn run_parallel(&self, copies: usize, work: &(dyn Fn() + Sync), cancel: Option<&Cancel>) {
+        let part = |_| {
             work();
             Ok(())
-        });
+        };
+        let poll = || _ = cancel.map(Cancel::is_cancelled);
+        let outcome = self.0.local.workers.fan_out.run_polling(copies, &part, &poll);
         outcome.expect("only a panic fails the work");
     }
 

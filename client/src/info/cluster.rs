@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvmesh_protocol::wire::{Address, ClusterId};
-use kvmesh_protocol::{self as protocol, MasterId, StoreId, Tier};
+use kvmesh_protocol::{self as protocol, LinkFault, MasterId, StoreId, Tier};
 use serde::{Deserialize, Serialize};
 
 /// The [`Status`] of a cluster, with what later releases report beside it. As JSON, all fields are
@@ -16,14 +16,37 @@ pub struct ClusterStatus {
     pub status: Status,
     /// The version of the masters' replicated state. It rises once every master supports a newer one.
     pub cluster_version: u16,
+    /// The stores that single clients cannot reach or find slow, by client. At most 1,024 are listed.
+    pub bad_links: Vec<BadLink>,
 }
 
 impl ClusterStatus {
     pub(crate) fn from_wire(wire: protocol::Status) -> Self {
         Self {
             cluster_version: wire.cluster_version.0.unwrap_or(1),
+            bad_links: wire.bad_links.0.iter().flatten().map(BadLink::from_wire).collect(),
             status: Status::from_wire(wire),
         }
+    }
+}
+
+/// Trouble between one client and one store, as that client reports it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BadLink {
+    /// The client's host.
+    pub host: String,
+    /// Its process id there.
+    pub pid: u32,
+    /// The store.
+    pub store: StoreId,
+    /// What is wrong.
+    pub fault: LinkFault,
+}
+
+impl BadLink {
+    fn from_wire(wire: &protocol::BadLink) -> Self {
+        Self { host: wire.host.clone(), pid: wire.pid, store: wire.store, fault: wire.fault }
     }
 }
 

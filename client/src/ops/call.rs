@@ -1,18 +1,25 @@
 //! One call in progress: its deadline, and its requests to the leader.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_CALL, MAX_PIECES_PER_CALL};
-use kvmesh_protocol::{Keys, Refusal, Request, Response, WriteId};
+use kvmesh_protocol::{KeepEpoch, Keys, Refusal, Request, Response, WriteId};
 use kvmesh_rpc::{Answer, PendingCall, RpcError};
+use parking_lot::Mutex;
 
-use crate::session::{Handle, Session, WriteSeq};
+use crate::session::{Handle, OpenEpoch, Session, WriteSeq};
 use crate::{Error, Result};
 
 /// How often a waiting call checks whether it was cancelled.
 const CANCEL_CHECK: Duration = Duration::from_millis(20);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A batch stops copying a tenth of its time before its deadline, within these bounds, so that what
+/// has arrived can still be confirmed or committed.
+const TIME_TO_FINISH: (Duration, Duration) =
+    (Duration::from_millis(25), Duration::from_millis(250));
 
 /// Takes the payload out of the response that a request must get.
 macro_rules! payload {
@@ -35,6 +42,10 @@ pub(crate) struct Call<'a> {
     pub session: &'a Session,
     pub started: Instant,
     pub deadline: Instant,
+    /// When copies stop.
+    pub copy_deadline: Instant,
+    /// The epoch of its writes, from the first on.
+    epoch: Mutex<Option<Arc<OpenEpoch>>>,
 }
 
 /// A request on its way.
@@ -61,7 +72,8 @@ impl Retries {
         }
         self.stalled = if unfinished < self.unfinished { 0 } else { self.stalled + 1 };
         self.unfinished = unfinished;
-        call.pause(self.stalled).map(|()| true)
+        call.pause(self.stalled)?;
+        call.check_may_copy().map(|()| true)
     }
 }
 
@@ -81,7 +93,15 @@ impl<'a> Call<'a> {
         limits::check_name("namespace", &handle.namespace)?;
         let started = Instant::now();
         let (session, deadline) = (&*handle.session, started + handle.timeout);
-        Ok(Self { handle, session, started, deadline })
+        let mut copy_deadline = deadline;
+        if keys > 1 {
+            let (timeout, (least, most)) = (handle.timeout, TIME_TO_FINISH);
+            copy_deadline -= (timeout / 10).clamp(least, most).min(timeout / 4);
+        }
+        if keys > 0 && !session.links.is_in_use.load(Ordering::Relaxed) {
+            session.links.is_in_use.store(true, Ordering::Relaxed);
+        }
+        Ok(Self { handle, session, started, deadline, copy_deadline, epoch: Mutex::default() })
     }
 
     pub fn namespace(&self) -> String {
@@ -104,11 +124,25 @@ impl<'a> Call<'a> {
         if Instant::now() < self.deadline { Ok(()) } else { Err(Error::TIMED_OUT) }
     }
 
-    /// Backs off exponentially, by the number of attempts in a row that have `stalled`.
-    fn pause(&self, stalled: u32) -> Result<()> {
+    /// Like [`Self::check`], but with the time at which copies stop.
+    pub fn check_may_copy(&self) -> Result<()> {
+        self.check_not_cancelled()?;
+        if Instant::now() < self.copy_deadline { Ok(()) } else { Err(Error::TIMED_OUT) }
+    }
+
+    /// Backs off exponentially, by the number of attempts in a row that have `stalled`. A long pause
+    /// is at most an eighth of the call's time so far, and half of what it has left.
+    pub fn pause(&self, stalled: u32) -> Result<()> {
         if stalled > 0 {
-            let pause = (SHORTEST_PAUSE * (1 << (stalled - 1).min(10))).min(CANCEL_CHECK);
-            std::thread::sleep(pause.min(self.deadline.saturating_duration_since(Instant::now())));
+            let now = Instant::now();
+            let left = self.deadline.saturating_duration_since(now);
+            let longest =
+                ((now - self.started) / 8).min(left / 2).clamp(CANCEL_CHECK, LONGEST_PAUSE);
+            let end = now + (SHORTEST_PAUSE * (1 << (stalled - 1).min(12))).min(longest).min(left);
+            while let Some(rest) = end.checked_duration_since(Instant::now()) {
+                std::thread::sleep(rest.min(CANCEL_CHECK));
+                self.check_not_cancelled()?;
+            }
         }
         self.check()
     }
@@ -137,14 +171,23 @@ impl<'a> Call<'a> {
         self.wait(self.send(request))
     }
 
-    /// Numbers a write, under a new epoch if none is open.
+    /// Numbers a write, under this call's own epoch.
     pub fn next_seq(&self) -> Result<WriteSeq> {
-        let current_epoch = &self.session.current_epoch;
-        let open = match current_epoch.current() {
-            Some(open) => open,
-            None => current_epoch.adopt(payload!(self.ask(Request::OpenEpoch)?, Epoch)?),
-        };
-        Ok(open.next_seq())
+        let (pool, mut own) = (&self.session.epochs, self.epoch.lock());
+        loop {
+            if let Some(open) = own.clone().filter(|open| !open.has_ended()) {
+                return Ok(open.next_seq());
+            }
+            *own = pool.take();
+            if own.is_none() {
+                let epoch = payload!(self.ask(Request::OpenEpoch)?, Epoch)?;
+                *own = pool.add(epoch);
+                if own.is_none() {
+                    let unused = Request::EndEpoch(KeepEpoch { epoch, settled_below: 0 });
+                    self.session.master.send(unused, self.deadline, drop);
+                }
+            }
+        }
     }
 
     /// Waits for the answer to a write, and sends it again while the leader is busy. `None` means

@@ -1,23 +1,18 @@
-//! Moving the bytes of a batch: one transfer for each segment that it touches.
+//! Moving the bytes of a batch: one share for each segment that it touches.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
-use kvmesh_protocol::wire::Epoch;
 use kvmesh_protocol::{Extent, Route, pair_runs};
-use kvmesh_transfer::{self as transfer, Batch, Memory, Piece, Transport};
+use kvmesh_transfer::{Memory, Piece, Transport};
 use tracing::debug_span;
 
 use super::call::Call;
+use super::share::{Direction, Failure, Moved, Share};
 use crate::buffer::Spans;
 use crate::{Error, Result};
 
-/// A store that makes no progress for a third of the call's time, within these bounds, is given up
-/// for another replica.
-const SHORTEST_STALL: Duration = Duration::from_millis(100);
-const LONGEST_STALL: Duration = Duration::from_secs(2);
 /// Waking a worker costs about one round trip, so a small batch visits its few stores in turn.
 const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
@@ -25,21 +20,35 @@ const MAX_THREADS: usize = 8;
 /// `cudaStreamPerThread`. On a worker it would name that worker's stream, and not the caller's.
 const PER_THREAD_STREAM: u64 = 2;
 
-/// What became of one segment's share.
-pub(crate) type Moved = Result<Transport, transfer::Error>;
+/// What became of a plan's replicas.
+pub(crate) struct Outcomes(Vec<(Moved, u64)>);
 
-/// Whether to read or write. A write names its epoch.
-#[derive(Clone, Copy)]
-pub(crate) enum Direction {
-    Read,
-    Write(Epoch),
+/// A replica whose bytes did not all move.
+pub(crate) struct Missed<'a> {
+    pub failure: &'a Failure,
+    pub may_still_land: bool,
 }
 
-#[derive(Default)]
-struct Share {
-    pieces: Vec<Piece>,
-    bytes: u64,
-    memory: Option<Memory>,
+impl Outcomes {
+    /// What carried the next replica on `route`, which had this many `bytes`. Ask for the replicas
+    /// in the order in which they were added.
+    pub fn next(&mut self, route: u32, bytes: u64) -> Result<Option<Transport>, Missed<'_>> {
+        let (moved, asked) = &mut self.0[route as usize];
+        let start = std::mem::replace(asked, *asked + bytes);
+        match &moved.failure {
+            _ if bytes == 0 => Ok(None),
+            Some(failure) if *asked > moved.arrived_bytes => {
+                let may_still_land = failure.error.may_still_land() && start < failure.begun_bytes;
+                Err(Missed { failure, may_still_land })
+            }
+            _ => Ok(moved.transport),
+        }
+    }
+
+    /// The failure on each route, if it had one.
+    pub fn failures(&self) -> impl Iterator<Item = Option<&Failure>> {
+        self.0.iter().map(|(moved, _)| moved.failure.as_ref())
+    }
 }
 
 /// The pieces of a batch, in one share for each segment that it touches.
@@ -72,7 +81,7 @@ impl<'r> CopyPlan<'r> {
         let before = share.bytes;
         let mut remote = ranges.iter().flat_map(|range| Extent::runs(extents, range.clone()));
         match (remote.next(), remote.next()) {
-            (Some(only), None) => share.add_to_one_run(&spans.runs, only),
+            (Some(only), None) => add_to_one_run(share, &spans.runs, only),
             (first, second) => {
                 let remote = first.into_iter().chain(second).chain(remote);
                 for (local, remote, length) in pair_runs(spans.runs.iter().copied(), remote) {
@@ -90,10 +99,15 @@ impl<'r> CopyPlan<'r> {
         if share.bytes - before == wanted { Ok(()) } else { Err(Error::PROTOCOL) }
     }
 
-    /// Moves the bytes, and returns an outcome for each route that had any.
+    /// Moves the bytes. A store that proves slow is given up if its route `may_be_abandoned`.
     ///
     /// The buffers whose spans were added must outlive this call, and be targets if it reads.
-    pub fn run(&self, call: &Call, direction: Direction) -> Vec<Option<Moved>> {
+    pub fn run(
+        &self,
+        call: &Call,
+        direction: Direction,
+        may_be_abandoned: impl Fn(&Route) -> bool + Sync,
+    ) -> Outcomes {
         let span = debug_span!("copy");
         let _entered = span.enter();
         let outcomes: Vec<_> = self.shares.iter().map(|_| OnceLock::new()).collect();
@@ -102,76 +116,35 @@ impl<'r> CopyPlan<'r> {
         let work = || {
             while let Some(&at) = busy.get(next.fetch_add(1, Ordering::Relaxed)) {
                 // Named as the parent, because this may run on another thread.
-                let (store, bytes) = (&self.routes[at].address, self.shares[at].bytes);
+                let (route, share) = (&self.routes[at], &self.shares[at]);
+                let (store, bytes) = (&route.address, share.bytes);
                 let _span = debug_span!(parent: &span, "transfer", %store, bytes).entered();
-                outcomes[at].get_or_init(|| self.shares[at].run(call, &self.routes[at], direction));
+                outcomes[at]
+                    .get_or_init(|| share.run(call, route, direction, may_be_abandoned(route)));
             }
         };
         let bytes: u64 = self.shares.iter().map(|share| share.bytes).sum();
-        let worth_threads = bytes >= PARALLEL_FROM_BYTES || busy.len() >= PARALLEL_FROM_SEGMENTS;
+        // A store that is waited for however slow it is must not hold up the others.
+        let worth_threads = bytes >= PARALLEL_FROM_BYTES
+            || busy.len() >= PARALLEL_FROM_SEGMENTS
+            || !busy.iter().all(|&at| may_be_abandoned(&self.routes[at]));
         let may_use_threads = call.handle.stream != PER_THREAD_STREAM;
         let threads =
             if worth_threads && may_use_threads { busy.len().min(MAX_THREADS) } else { 1 };
-        call.session.engine.run_parallel(threads, &work);
-        outcomes.into_iter().map(OnceLock::into_inner).collect()
+        call.session.engine.run_parallel(threads, &work, call.handle.cancel.as_ref());
+        Outcomes(outcomes.into_iter().map(|it| (it.into_inner().unwrap_or_default(), 0)).collect())
     }
 }
 
-impl Share {
-    /// The usual case, at a fraction of the cost of [`pair_runs`].
-    fn add_to_one_run(&mut self, locals: &[(u64, u64)], (start, bytes): (u64, u64)) {
-        let mut done = 0;
-        for &(local, length) in locals {
-            let length = length.min(bytes - done);
-            if length > 0 {
-                self.pieces.push(Piece { local, remote: start.saturating_add(done), length });
-                done += length;
-            }
+/// The usual case, at a fraction of the cost of [`pair_runs`].
+fn add_to_one_run(share: &mut Share, locals: &[(u64, u64)], (start, bytes): (u64, u64)) {
+    let mut done = 0;
+    for &(local, length) in locals {
+        let length = length.min(bytes - done);
+        if length > 0 {
+            share.pieces.push(Piece { local, remote: start.saturating_add(done), length });
+            done += length;
         }
-        self.bytes += done;
     }
-
-    #[allow(unsafe_code)]
-    fn run(&self, call: &Call, route: &Route, direction: Direction) -> Moved {
-        let mut batch = match direction {
-            Direction::Read => Batch::read(route.region, &self.pieces, call.deadline),
-            Direction::Write(epoch) => {
-                let mut batch = Batch::write(route.region, &self.pieces, call.deadline);
-                batch.epoch = Some(epoch);
-                batch
-            }
-        };
-        batch.memory = self.memory.unwrap_or_default();
-        batch.stream = call.handle.stream;
-        batch.stall = Some((call.handle.timeout / 3).clamp(SHORTEST_STALL, LONGEST_STALL));
-        batch.cancel = call.handle.cancel.as_ref();
-        let peer = call.session.engine.peer(&route.address, Some(route.incarnation));
-        // SAFETY: every piece lies within a `Source` (for a write) or a `Target` (for a read) that
-        // the running put or get borrows, and those types guarantee their memory. Nothing touches
-        // the pieces once `transfer` has returned.
-        let moved = unsafe { peer.transfer(&batch) };
-        match &moved {
-            Ok(transport) => match direction {
-                Direction::Read => call.session.counters.count_read(*transport, self.bytes),
-                Direction::Write(_) => call.session.counters.count_written(*transport, self.bytes),
-            },
-            Err(error) if is_the_stores_fault(error) && call.check().is_ok() => {
-                tracing::debug!(store = %route.address, %error, "a transfer failed");
-                call.session.report_unreachable(route.store);
-            }
-            Err(_) => {}
-        }
-        moved
-    }
-}
-
-fn is_the_stores_fault(error: &transfer::Error) -> bool {
-    use transfer::ErrorKind::{Denied, TimedOut, Unreachable};
-    matches!(error.kind(), Unreachable | TimedOut | Denied)
-}
-
-/// Whether trying the same store again is pointless.
-pub(crate) fn is_permanent(error: &transfer::Error) -> bool {
-    use transfer::ErrorKind::{Denied, Device, Invalid, NoTransport};
-    matches!(error.kind(), Invalid | NoTransport | Denied | Device)
+    share.bytes += done;
 }

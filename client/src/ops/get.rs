@@ -1,8 +1,10 @@
 //! Gets: ask the leader where the replicas are, copy one, and confirm that it still exists.
+//!
+//! A round reads from good stores first, and gives up any that proves slow. What only troubled
+//! stores have comes last, when the rest is confirmed, so that they cost no other key.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use kvmesh_protocol::{
     Confirm, Found, Key, Locate, Located, Location, Purpose, Request, Route, Tier, limits,
@@ -11,8 +13,9 @@ use kvmesh_transfer::Transport;
 use tracing::debug_span;
 
 use super::call::{Call, Retries, Sent, one_each, payload};
-use super::copy::{CopyPlan, Direction, is_permanent};
-use crate::session::{Handle, RouteTable};
+use super::copy::CopyPlan;
+use super::share::{Cause, Direction};
+use crate::session::{Handle, RouteTable, Standing};
 use crate::{Error, ErrorKind, Result, Target};
 
 const CHUNK_KEYS: usize = 1024;
@@ -111,17 +114,23 @@ struct Reading {
     bytes: u64,
 }
 
+/// Readings of one chunk that only troubled stores can serve.
+type Postponed = (RouteTable, Vec<Reading>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// From good stores, with locations that may be stale. Failures are not reported.
+    Cached,
+    /// From good stores.
+    First,
+    /// From any store, however slow.
+    Last,
+}
+
 /// Copies whose confirm is on its way.
 struct Unconfirmed<'a> {
     copies: Vec<(usize, Fetched)>,
     sent: Sent<'a>,
-}
-
-/// Where locations came from. A failure with a cached one is not reported, as it may be stale.
-#[derive(Clone, Copy, PartialEq)]
-enum Freshness {
-    Fresh,
-    Cached,
 }
 
 struct GetCall<'a, 'b> {
@@ -164,17 +173,40 @@ impl<'a> GetCall<'a, '_> {
         }
         let mut unconfirmed = None;
         for (table, located) in runs {
-            let copied = self.copy(&table, located, Freshness::Cached)?;
+            let mut readings = self.readings(&table.routes, located, Pass::Cached)?;
+            let copied = self.copy(&table, &mut readings, Pass::Cached)?;
             self.confirm(std::mem::replace(&mut unconfirmed, copied))?;
         }
         self.confirm(unconfirmed)
     }
 
-    /// Tries each object once. While a chunk is copied, the next is located and the last confirmed.
+    /// Tries each object once.
     fn round(&mut self, unfinished: &[usize]) -> Result<()> {
+        let (mut unconfirmed, mut postponed) = (None, Vec::new());
+        let copied = self.copy_chunks(unfinished, &mut unconfirmed, &mut postponed);
+        self.confirm(unconfirmed).and(copied)?;
+        let waiting: usize = postponed.iter().map(|(_, readings)| readings.len()).sum();
+        // Objects that need another round, such as those on disk, go first for half of the time.
+        let is_early = self.call.started.elapsed() < self.call.handle.timeout / 2;
+        if waiting > 0 && is_early && self.unfinished().len() > waiting {
+            return Ok(());
+        }
+        for (table, mut readings) in postponed {
+            let copied = self.copy(&table, &mut readings, Pass::Last)?;
+            self.confirm(copied)?;
+        }
+        Ok(())
+    }
+
+    /// While a chunk is copied, the next is located and the last confirmed.
+    fn copy_chunks(
+        &mut self,
+        unfinished: &[usize],
+        unconfirmed: &mut Option<Unconfirmed<'a>>,
+        postponed: &mut Vec<Postponed>,
+    ) -> Result<()> {
         let mut chunks = unfinished.chunks(CHUNK_KEYS);
         let mut next = chunks.next().map(|chunk| (chunk, self.locate(chunk)));
-        let mut unconfirmed = None;
         while let Some((chunk, sent)) = next {
             next = chunks.next().map(|chunk| (chunk, self.locate(chunk)));
             let answer =
@@ -188,10 +220,18 @@ impl<'a> GetCall<'a, '_> {
                     Found::Missing => self.progress[at].result = Some(Err(Error::NOT_FOUND)),
                 }
             }
-            let copied = self.copy(&RouteTable { cluster, routes }, located, Freshness::Fresh)?;
-            self.confirm(std::mem::replace(&mut unconfirmed, copied))?;
+            let mut readings = self.readings(&routes, located, Pass::First)?;
+            let table = RouteTable { cluster, routes };
+            let copied = self.copy(&table, &mut readings, Pass::First)?;
+            if !readings.is_empty() {
+                postponed.push((table, readings));
+            }
+            self.confirm(std::mem::replace(unconfirmed, copied))?;
+            if next.is_some() {
+                self.call.check_may_copy()?;
+            }
         }
-        self.confirm(unconfirmed)
+        Ok(())
     }
 
     fn locate(&self, chunk: &[usize]) -> Sent<'a> {
@@ -203,20 +243,14 @@ impl<'a> GetCall<'a, '_> {
         }))
     }
 
-    /// Sizes the targets and ranks the replicas: healthy first, then near, then spread evenly.
+    /// Sizes the targets, and spreads the reads evenly over replicas of equal rank.
     fn readings(
         &mut self,
         routes: &[Route],
         located: Vec<(usize, Location)>,
-        freshness: Freshness,
+        pass: Pass,
     ) -> Result<Vec<Reading>> {
-        let (session, now) = (self.call.session, Instant::now());
-        let rank = |route: &Route| {
-            let healthy = (session.health.is_healthy(route.store, now), !route.doubtful);
-            (healthy, route.host == session.host, route.tier == Tier::Gpu)
-        };
-        let ranks: Vec<_> = routes.iter().map(rank).collect();
-        let spread = session.engine.incarnation().to_bits() as usize;
+        let spread = self.call.session.engine.incarnation().to_bits() as usize;
         let mut readings = Vec::with_capacity(located.len());
         for (at, mut location) in located {
             let copies = &mut location.placements;
@@ -225,67 +259,89 @@ impl<'a> GetCall<'a, '_> {
             }
             let first = spread.wrapping_add(at) % copies.len();
             copies.rotate_left(first);
-            copies.sort_by_key(|copy| ranks[copy.route as usize]);
             match self.gets[at].prepare(location.size) {
                 Ok(bytes) => readings.push(Reading { at, location, bytes }),
-                Err(error) if freshness == Freshness::Fresh => {
-                    self.progress[at].result = Some(Err(error))
-                }
-                Err(_) => {}
+                Err(_) if pass == Pass::Cached => {}
+                Err(error) => self.progress[at].result = Some(Err(error)),
             }
         }
         Ok(readings)
     }
 
-    /// Copies each object, whole, from the best replica that works, and sends the confirm.
+    /// Ranks the replicas: healthy first, then near. Unless this is the last pass, it takes out and
+    /// returns the readings that no good store can serve.
+    fn rank(&self, routes: &[Route], readings: &mut Vec<Reading>, pass: Pass) -> Vec<Reading> {
+        let (session, health) = (self.call.session, self.call.session.links.health.lock());
+        let rank = |route: &Route| {
+            let leaders_view = if route.doubtful { Standing::Doubtful } else { Standing::Good };
+            let standing = health.standing(route.store).min(leaders_view);
+            (standing, route.host == session.host, route.tier == Tier::Gpu)
+        };
+        let ranks: Vec<_> = routes.iter().map(rank).collect();
+        drop(health);
+        let is_postponed = |Reading { location, .. }: &mut Reading| {
+            location.placements.sort_by_key(|copy| ranks[copy.route as usize]);
+            let best = location.placements.last().expect("exhausted readings are dropped");
+            pass != Pass::Last && ranks[best.route as usize].0 != Standing::Good
+        };
+        readings.extract_if(.., is_postponed).collect()
+    }
+
+    /// Copies each object, whole, from the best replica that works, and sends the confirm. What
+    /// this pass does not try stays in `readings`.
     fn copy(
         &mut self,
-        table: &RouteTable,
-        located: Vec<(usize, Location)>,
-        freshness: Freshness,
+        RouteTable { cluster, routes }: &RouteTable,
+        readings: &mut Vec<Reading>,
+        pass: Pass,
     ) -> Result<Option<Unconfirmed<'a>>> {
-        let mut readings = self.readings(&table.routes, located, freshness)?;
+        // Giving a store up helps only if the call has something else to turn to.
+        let has_choice = routes.len() > 1 || readings.len() < self.gets.len();
         let mut copies = Vec::with_capacity(readings.len());
         let mut replicas = Vec::with_capacity(readings.len());
-        while !readings.is_empty() {
+        let mut postponed = self.rank(routes, readings, pass);
+        while !readings.is_empty() && self.call.check_may_copy().is_ok() {
             let pieces = readings.iter().map(|it| self.gets[it.at].target.spans.runs.len());
-            let mut plan = CopyPlan::new(&table.routes, pieces.sum());
-            for Reading { at, location, .. } in &readings {
+            let mut plan = CopyPlan::new(routes, pieces.sum());
+            for Reading { at, location, .. } in &*readings {
                 let (get, whole) = (&self.gets[*at], 0..location.size);
                 let best = location.placements.last().expect("exhausted readings are dropped");
                 let ranges = get.ranges.as_deref().unwrap_or(std::slice::from_ref(&whole));
                 plan.add(best.route, &best.extents, ranges, &get.target.spans)?;
             }
-            let moved = plan.run(&self.call, Direction::Read);
-            let stopped = self.call.check();
+            let mut outcomes =
+                plan.run(&self.call, Direction::Read, |_| has_choice && pass != Pass::Last);
+            let failures_count = pass != Pass::Cached && self.call.check_may_copy().is_ok();
             readings.retain_mut(|&mut Reading { at, ref mut location, bytes }| {
-                let tried = location.placements.pop().expect("it was just read");
-                let moved = moved[tried.route as usize].as_ref().filter(|_| bytes > 0);
-                let error = match moved.map(Result::as_ref).transpose() {
+                let tried = location.placements.last().expect("it was just read");
+                let failure = match outcomes.next(tried.route, bytes) {
                     Ok(transport) => {
-                        let transport = transport.copied();
                         copies.push((at, Fetched { bytes, size: location.size, transport }));
                         replicas.push((location.slot, tried.replica));
                         return false;
                     }
-                    Err(error) => error,
+                    Err(missed) => missed.failure,
                 };
                 let progress = &mut self.progress[at];
-                progress.last_error = Some(error.clone().into());
-                if location.placements.is_empty()
-                    && freshness == Freshness::Fresh
-                    && stopped.is_ok()
-                {
+                progress.last_error = Some(failure.to_error());
+                // A slow store now ranks lower, but still serves if no other can.
+                if failure.cause != Cause::Abandoned {
+                    location.placements.pop();
+                }
+                if location.placements.is_empty() && failures_count {
                     progress.failed_rounds += 1;
-                    if is_permanent(error) || progress.failed_rounds >= MAX_FAILED_ROUNDS {
+                    if failure.is_permanent() || progress.failed_rounds >= MAX_FAILED_ROUNDS {
                         progress.result = progress.last_error.take().map(Err);
                     }
                 }
                 !location.placements.is_empty()
             });
-            stopped?;
+            if !readings.is_empty() {
+                postponed.extend(self.rank(routes, readings, pass));
+            }
         }
-        let confirm = Request::Confirm(Confirm { cluster: table.cluster, replicas });
+        readings.append(&mut postponed);
+        let confirm = Request::Confirm(Confirm { cluster: *cluster, replicas });
         Ok((!copies.is_empty()).then(|| Unconfirmed { copies, sent: self.call.send(confirm) }))
     }
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_REQUEST};
-use kvmesh_protocol::{Absence, Found, HoldFor, HoldId, List, Locate, Located, Purpose, Request};
+use kvmesh_protocol::{
+    Absence, Found, HoldFor, HoldId, List, Locate, Located, Purpose, Request, Route,
+};
 
 use super::call::{Call, for_each_key, payload};
-use crate::session::{Handle, RouteTable, SharedSession};
+use crate::session::{Endpoint, Handle, RouteTable, SharedSession, Standing};
 use crate::{Error, Listed, ObjectInfo, Result};
 
 /// A release that is not delivered in this time is left to lapse.
@@ -58,6 +60,46 @@ fn size(found: &Found) -> Option<u64> {
     }
 }
 
+/// The stores that this client cannot read from. An object that only they have is not a hit.
+struct Unreachable(Vec<Endpoint>);
+
+impl Unreachable {
+    fn new(call: &Call) -> Self {
+        Self(call.session.links.health.lock().troubled(Standing::Unreachable).cloned().collect())
+    }
+
+    /// Whether all of an object's `replicas` are on them. If so, they are probed again soon.
+    fn hides<R>(&self, call: &Call, replicas: &[R], is_on: impl Fn(&R, &Endpoint) -> bool) -> bool {
+        let store_of = |replica| self.0.iter().find(|store| is_on(replica, store));
+        let hides = replicas.iter().all(|replica| store_of(replica).is_some());
+        if hides {
+            let mut health = call.session.links.health.lock();
+            replicas.iter().filter_map(store_of).for_each(|it| health.note_wanted(it.store));
+        }
+        hides
+    }
+
+    fn turn_into_misses(
+        &self,
+        call: &Call,
+        found: &mut Vec<Found>,
+        routes: &[Route],
+        prefix: bool,
+    ) {
+        let is_hidden = |found: &Found| match found {
+            Found::At(location) => self.hides(call, &location.placements, |copy, store| {
+                routes.get(copy.route as usize).is_some_and(|route| route.store == store.store)
+            }),
+            _ => false,
+        };
+        if prefix {
+            found.truncate(found.iter().position(is_hidden).unwrap_or(found.len()));
+        } else {
+            found.iter_mut().filter(|it| is_hidden(it)).for_each(|it| *it = Found::Missing);
+        }
+    }
+}
+
 pub(crate) fn lookup(handle: &Handle, keys: &[impl AsRef<str>], prefix: bool) -> Result<Lookup> {
     let _span = tracing::debug_span!("lookup", keys = keys.len()).entered();
     let call = Call::begin(handle, keys.len(), 0)?;
@@ -70,19 +112,24 @@ pub(crate) fn lookup(handle: &Handle, keys: &[impl AsRef<str>], prefix: bool) ->
         hold: hold.map(|hold| (handle.session.clone(), hold.id)),
     };
     // Only a prefix lookup is likely to be followed by a get from this process.
-    let purpose = Purpose::Lookup { prefix, placements: prefix };
+    let unreachable = Unreachable::new(&call);
+    let purpose = Purpose::Lookup { prefix, placements: prefix || !unreachable.0.is_empty() };
     let mut held_any = false;
     for chunk in keys.chunks(MAX_KEYS_PER_REQUEST) {
         let keys = chunk.iter().collect();
         let locate = Locate { namespace: call.namespace(), keys, purpose, hold };
         let request = Arc::new(Request::Locate(locate));
-        let Located { cluster, found, routes } = payload!(call.ask(request.clone())?, Located)?;
-        let answered = found.len();
-        if answered > chunk.len() || (!prefix && answered < chunk.len()) {
+        let Located { cluster, mut found, routes } = payload!(call.ask(request.clone())?, Located)?;
+        if found.len() > chunk.len() || (!prefix && found.len() < chunk.len()) {
             return Err(Error::PROTOCOL);
         }
+        let is_held = found.iter().any(|found| *found != Found::Missing);
+        if !unreachable.0.is_empty() {
+            unreachable.turn_into_misses(&call, &mut found, &routes, prefix);
+        }
+        let answered = found.len();
         lookup.sizes.extend(found.iter().map(size));
-        if let Some(hold) = hold.filter(|_| found.iter().any(|found| *found != Found::Missing)) {
+        if let Some(hold) = hold.filter(|_| is_held) {
             holds.remember(hold, request, answered);
             held_any = true;
         }
@@ -107,6 +154,16 @@ pub(crate) fn lookup(handle: &Handle, keys: &[impl AsRef<str>], prefix: bool) ->
 pub(crate) fn exists(handle: &Handle, keys: &[impl AsRef<str>]) -> Vec<Result<bool>> {
     for_each_key(handle, keys, |call, keys| {
         let (namespace, purpose) = (call.namespace(), Purpose::Exists);
+        let unreachable = Unreachable::new(call);
+        if !unreachable.0.is_empty() {
+            // Only a stat says where objects are without counting as a use of them.
+            let stats = payload!(call.ask(Request::Stat { namespace, keys })?, Stats)?;
+            let is_hit = |info: kvmesh_protocol::ObjectInfo| {
+                !unreachable
+                    .hides(call, &info.replicas, |copy, store| copy.address == store.address)
+            };
+            return Ok(stats.into_iter().map(|stat| Ok(stat.is_ok_and(is_hit))).collect());
+        }
         let locate = Request::Locate(Locate { namespace, keys, purpose, hold: None });
         let found = payload!(call.ask(locate)?, Located)?.found;
         Ok(found.iter().map(|found| Ok(size(found).is_some())).collect())

@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 
 use kvmesh_protocol::{
     Commit, Grant, Key, Landing, NewObject, Occupied, Parent, Pin, Placements, PutTerms, Request,
-    Reserve, Reserved, Route, Shortage, StoreId, StoreState, limits,
+    Reserve, Reserved, Shortage, StoreState, limits,
 };
 use kvmesh_transfer::{self as transfer, Transport};
 use tracing::debug_span;
 
+use super::avoid::Avoided;
 use super::call::{Call, Repeat, Retries, Sent, one_each, payload};
-use super::copy::{CopyPlan, Direction, Moved, is_permanent};
+use super::copy::{CopyPlan, Outcomes};
 use super::repeats::repeats;
+use super::share::Direction;
 use crate::session::{Handle, WriteSeq};
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -165,10 +167,7 @@ struct PutCall<'a> {
     progress: Vec<Progress>,
     /// Each object that a later one replaces, and that one. The last comes first.
     repeats: Vec<(usize, usize)>,
-    /// The stores that the leader is asked not to choose, unless there are no others.
-    avoid: Vec<StoreId>,
-    /// How many of those were known when this round began.
-    avoided: usize,
+    avoided: Avoided,
     short_of_stores_since: Option<Instant>,
     /// The states of the cluster's stores, if the leader told them in this round.
     store_states: Option<Vec<StoreState>>,
@@ -180,15 +179,14 @@ impl<'a> PutCall<'a> {
             Ok(size) => Progress::Unfinished { size, last_error: None },
             Err(error) => Progress::Finished(Err(error)),
         });
-        let (progress, avoid) = (progress.collect(), call.session.health.unhealthy(call.started));
+        let progress = progress.collect();
         Self {
             call,
             puts,
             options,
             progress,
             repeats: Vec::new(),
-            avoid,
-            avoided: 0,
+            avoided: Avoided::new(),
             short_of_stores_since: None,
             store_states: None,
         }
@@ -257,7 +255,8 @@ impl<'a> PutCall<'a> {
     /// Tries each object once. While a chunk is copied, the next is reserved and the last committed.
     /// A round ends with nothing reserved, so writers that wait for space cannot deadlock.
     fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
-        (self.avoided, self.store_states) = (self.avoid.len(), None);
+        self.store_states = None;
+        self.avoided.begin_round(&self.call, self.options.replicas)?;
         let mut committing = None;
         let copied = self.copy_chunks(&mut queue, &mut committing);
         // A commit that was sent is awaited even if a later chunk failed, as its keys may be stored.
@@ -273,8 +272,10 @@ impl<'a> PutCall<'a> {
         while let Some(Chunk { objects, seq, sent }) = next {
             let reserved = debug_span!("reserve", keys = objects.len())
                 .in_scope(|| self.call.wait_for_write(&seq, sent, Repeat::Harmless))?;
+            self.call.check_may_copy()?;
             next = self.reserve(queue)?;
-            let Some(reserved) = reserved else { continue };
+            // If the chunk before has ended the epoch, this one could not be committed.
+            let Some(reserved) = reserved.filter(|_| !seq.has_epoch_ended()) else { continue };
             let written = self.write(objects, seq, payload!(reserved, Reserved)?)?;
             self.finish_commit(std::mem::replace(committing, written))?;
         }
@@ -319,7 +320,7 @@ impl<'a> PutCall<'a> {
             pin: self.options.pin,
             time_to_live: self.options.time_to_live,
             near: self.options.near.clone().unwrap_or_else(|| self.call.session.near()),
-            avoid: self.avoid.clone(),
+            avoid: self.avoided.list(),
         };
         let seq = self.call.next_seq()?;
         let reserve = Reserve { id: seq.id(), terms, objects: wanted };
@@ -370,14 +371,22 @@ impl<'a> PutCall<'a> {
             return Ok(None);
         }
 
-        let moved = plan.run(&self.call, Direction::Write(seq.epoch()));
-        for (route, moved) in routes.iter().zip(&moved) {
-            if let Some(Err(error)) = moved {
-                self.note_failed_copy(route, error, &mut seq);
+        let direction = Direction::Write(seq.epoch());
+        let mut outcomes =
+            plan.run(&self.call, direction, |route| !self.avoided.is_last_resort(route.store));
+        let mut is_hopeless = vec![false; routes.len()];
+        for (at, failure) in outcomes.failures().enumerate() {
+            let Some(failure) = failure else { continue };
+            if failure.error.may_still_land() {
+                seq.keep_unsettled();
+            }
+            match failure.error.kind() {
+                transfer::ErrorKind::Fenced => seq.end_epoch(),
+                _ => is_hopeless[at] = self.avoided.note_failure(&self.call, &routes[at], failure),
             }
         }
         let landed = objects.iter().zip(&grants).map(|(&at, grant)| match grant {
-            Grant::Write(placements) => self.landing(at, placements, &routes, &moved),
+            Grant::Write(placements) => self.landing(at, placements, &mut outcomes, &is_hopeless),
             _ => (Landing::Dropped, None),
         });
         let (landings, transports) = landed.unzip();
@@ -389,36 +398,27 @@ impl<'a> PutCall<'a> {
         Ok(Some((Chunk { objects, seq, sent: self.call.send(commit) }, transports)))
     }
 
-    fn note_failed_copy(&mut self, route: &Route, error: &transfer::Error, seq: &mut WriteSeq) {
-        if error.may_still_land() {
-            seq.keep_unsettled();
-        }
-        match error.kind() {
-            transfer::ErrorKind::Fenced => seq.end_epoch(),
-            _ if self.avoid.contains(&route.store) => {}
-            _ => self.avoid.push(route.store),
-        }
-    }
-
+    /// `is_hopeless` says for each route whether a failure there is final.
     fn landing(
         &mut self,
         at: usize,
         placements: &Placements,
-        routes: &[Route],
-        moved: &[Option<Moved>],
+        outcomes: &mut Outcomes,
+        is_hopeless: &[bool],
     ) -> (Landing, Option<Transport>) {
         let (mut landing, mut first) = (Landing::Landed, None);
-        for route in placements.iter().map(|copy| copy.route as usize) {
-            match &moved[route] {
-                Some(_) if self.unfinished_size(at) == Some(0) => {}
-                None => {}
-                Some(Ok(transport)) => first = first.or(Some(*transport)),
-                Some(Err(error)) => {
-                    let unknown = error.may_still_land() || landing == Landing::Unknown;
+        let size = self.unfinished_size(at).unwrap_or_default();
+        for copy in placements {
+            match outcomes.next(copy.route, size) {
+                Ok(transport) => first = first.or(transport),
+                Err(missed) => {
+                    let unknown = missed.may_still_land || landing == Landing::Unknown;
                     landing = if unknown { Landing::Unknown } else { Landing::Dropped };
-                    // The leader offers a store that we asked to avoid only when it has no other.
-                    let last_resort = self.avoid[..self.avoided].contains(&routes[route].store);
-                    self.note_error(at, error.clone().into(), last_resort && is_permanent(error));
+                    self.note_error(
+                        at,
+                        missed.failure.to_error(),
+                        is_hopeless[copy.route as usize],
+                    );
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! The client's epoch, and the numbering of its writes.
+//! The client's epochs, and the numbering of their writes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,21 +8,45 @@ use kvmesh_protocol::wire::Epoch;
 use kvmesh_protocol::{KeepEpoch, WriteId};
 use parking_lot::Mutex;
 
-/// The epoch that new writes use, if one is open.
-#[derive(Default)]
-pub(crate) struct CurrentEpoch(Mutex<Option<Arc<OpenEpoch>>>);
+/// Further calls at once share these. Each epoch has queue pairs of its own on RDMA, and a rail
+/// keeps 16 for reads and writes together.
+const MAX_EPOCHS: usize = 8;
 
-impl CurrentEpoch {
-    pub fn current(&self) -> Option<Arc<OpenEpoch>> {
-        self.0.lock().clone().filter(|open| !open.has_ended())
+/// The open epochs. A write that is interrupted ends its epoch, and so fails every other write
+/// under it. Hence each call takes one that no other is using.
+///
+/// They are kept for reuse, because a new one costs a round trip to the leader and, on most
+/// transports, one to each store. An epoch is in use while anything but the pool refers to it.
+#[derive(Default)]
+pub(crate) struct EpochPool(Mutex<Vec<Arc<OpenEpoch>>>);
+
+impl EpochPool {
+    /// An epoch for one call, or `None` if the call should open one.
+    pub fn take(&self) -> Option<Arc<OpenEpoch>> {
+        let mut pool = self.0.lock();
+        pool.retain(|open| !open.has_ended());
+        let least_used = pool.iter().min_by_key(|open| Arc::strong_count(open))?;
+        (Arc::strong_count(least_used) == 1 || pool.len() >= MAX_EPOCHS).then(|| least_used.clone())
     }
 
-    /// Adopts `epoch`, unless another thread has opened one meanwhile. An unused epoch times out.
-    pub fn adopt(&self, epoch: Epoch) -> Arc<OpenEpoch> {
-        let mut current = self.0.lock();
-        current.take_if(|open| open.has_ended());
-        let open = || OpenEpoch { epoch, ended: false.into(), sequences: Mutex::default() };
-        current.get_or_insert_with(|| Arc::new(open())).clone()
+    /// Adds a new epoch and takes it, unless other calls have filled the pool meanwhile.
+    pub fn add(&self, epoch: Epoch) -> Option<Arc<OpenEpoch>> {
+        let mut pool = self.0.lock();
+        let open = Arc::new(OpenEpoch { epoch, ended: false.into(), sequences: Mutex::default() });
+        (pool.len() < MAX_EPOCHS).then(|| {
+            pool.push(open.clone());
+            open
+        })
+    }
+
+    /// A heartbeat for each.
+    pub fn keep_all(&self) -> Vec<KeepEpoch> {
+        self.0.lock().iter().filter(|open| !open.has_ended()).map(|open| open.keep()).collect()
+    }
+
+    /// Forgets an epoch that the leader has ended.
+    pub fn end(&self, epoch: Epoch) {
+        self.0.lock().iter().filter(|open| open.epoch == epoch).for_each(|open| open.end());
     }
 }
 
@@ -48,18 +72,18 @@ impl OpenEpoch {
         WriteSeq { open: self, sequence, may_still_land: false }
     }
 
-    pub fn keep(&self) -> KeepEpoch {
+    fn keep(&self) -> KeepEpoch {
         let sequences = self.sequences.lock();
         let settled_below = sequences.unsettled.first().copied().unwrap_or(sequences.next);
         KeepEpoch { epoch: self.epoch, settled_below }
     }
 
     /// Stops new writes and heartbeats, so that the leader ends it too if it has not yet.
-    pub fn end(&self) {
+    fn end(&self) {
         self.ended.store(true, Ordering::Release);
     }
 
-    fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Acquire)
     }
 }
@@ -84,6 +108,10 @@ impl WriteSeq {
 
     pub fn end_epoch(&self) {
         self.open.end();
+    }
+
+    pub fn has_epoch_ended(&self) -> bool {
+        self.open.has_ended()
     }
 
     /// For a write whose bytes may still land. It is never settled, so its space is freed only after
@@ -114,7 +142,7 @@ mod tests {
 
     #[test]
     fn nothing_is_settled_past_an_open_write() {
-        let open = CurrentEpoch::default().adopt(epoch(1));
+        let open = EpochPool::default().add(epoch(1)).unwrap();
         let [first, second, third] = [(); 3].map(|()| open.clone().next_seq());
         drop(second);
         assert_eq!(third.id().settled_below, 0);
@@ -123,12 +151,23 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_may_still_land_is_never_settled_and_ends_its_epoch() {
-        let current_epoch = CurrentEpoch::default();
-        let open = current_epoch.adopt(epoch(1));
-        open.clone().next_seq().keep_unsettled();
-        assert_eq!(open.keep().settled_below, 0);
-        assert!(current_epoch.current().is_none());
-        assert_eq!(current_epoch.adopt(epoch(2)).next_seq().epoch(), epoch(2));
+    fn a_write_that_may_still_land_is_never_settled_and_ends_its_epoch_alone() {
+        let pool = EpochPool::default();
+        let [interrupted, other] = [1, 2].map(|serial| pool.add(epoch(serial)).unwrap());
+        interrupted.clone().next_seq().keep_unsettled();
+        assert_eq!(interrupted.keep().settled_below, 0);
+        assert_eq!(pool.keep_all(), [other.keep()]);
+    }
+
+    #[test]
+    fn calls_share_an_epoch_only_when_the_pool_is_full() {
+        let (pool, mut taken) = (EpochPool::default(), Vec::new());
+        for serial in 0..MAX_EPOCHS as u64 {
+            assert!(pool.take().is_none());
+            taken.extend(pool.add(epoch(serial)));
+        }
+        assert!(pool.add(epoch(99)).is_none() && pool.take().is_some());
+        let returned = taken.remove(3).epoch;
+        assert_eq!(pool.take().unwrap().epoch, returned);
     }
 }

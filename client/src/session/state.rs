@@ -3,20 +3,20 @@
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::Actor;
+use kvmesh_protocol::Request;
 use kvmesh_protocol::wire::{Address, ForkGuard};
-use kvmesh_protocol::{Request, StoreId};
 use kvmesh_rpc::{MasterClient, SystemThread};
 use kvmesh_transfer::{Engine, EngineConfig};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::epoch::CurrentEpoch;
-use super::health::{StoreHealth, UNHEALTHY_FOR};
+use super::epoch::EpochPool;
 use super::heartbeat::Heartbeat;
 use super::holds::Holds;
+use super::links::Links;
 use crate::metrics::Counters;
 use crate::{ClientOptions, Error, ErrorKind, Result};
 
@@ -38,14 +38,14 @@ pub(crate) struct Session {
     pub master: MasterClient,
     pub engine: Engine,
     pub host: String,
-    pub current_epoch: Arc<CurrentEpoch>,
+    pub epochs: Arc<EpochPool>,
     pub holds: Arc<Holds>,
     pub counters: Arc<Counters>,
     pub system: SystemThread,
     pub async_permits: Arc<Semaphore>,
     /// It gets this client's first copies, and stops when the client closes.
     pub embedded: Mutex<Option<Box<dyn EmbeddedStore>>>,
-    pub health: StoreHealth,
+    pub links: Arc<Links>,
     closed: AtomicBool,
     fork: ForkGuard,
 }
@@ -56,19 +56,18 @@ impl Session {
         (config.trust, config.transports) = (options.trust.clone(), options.transports);
         let engine = Engine::start(config)?;
         let incarnation = engine.incarnation();
-        let (current_epoch, holds) =
-            (Arc::<CurrentEpoch>::default(), Arc::new(Holds::new(incarnation)));
+        let (epochs, holds) = (Arc::<EpochPool>::default(), Arc::new(Holds::new(incarnation)));
+        let links = Arc::new(Links::new(engine.clone(), options.host.clone()));
         let counters = Arc::<Counters>::default();
         let start_actors = {
-            let counters = counters.clone();
-            let (options, current_epoch, holds) =
-                (options.clone(), current_epoch.clone(), holds.clone());
+            let (counters, links) = (counters.clone(), links.clone());
+            let (options, epochs, holds) = (options.clone(), epochs.clone(), holds.clone());
             move || {
                 let ClientOptions { direct_calls, busy_poll, .. } = options;
                 let rpc = kvmesh_rpc::Options { direct_calls, busy_poll };
                 let master =
                     MasterClient::start(&options.masters, options.trust, incarnation, rpc)?;
-                Heartbeat { master: master.clone(), current_epoch, holds, counters }.start();
+                Heartbeat::new(master.clone(), epochs, holds, counters, links).start();
                 Ok(master)
             }
         };
@@ -81,13 +80,13 @@ impl Session {
             master,
             engine,
             host: options.host.clone(),
-            current_epoch,
+            epochs,
             holds,
             counters,
             system,
             async_permits: Arc::new(Semaphore::new(ASYNC_WORKERS)),
             embedded: Mutex::default(),
-            health: StoreHealth::default(),
+            links,
             closed: AtomicBool::new(false),
             fork: ForkGuard::new(),
         }))))
@@ -114,13 +113,17 @@ impl Session {
         if self.is_inherited() || self.closed.swap(true, Ordering::AcqRel) {
             return;
         }
+        let leader = *self.master.leader_term().borrow();
+        let links = leader.map(|leader| self.links.report(leader.cluster));
         let last_requests = [
-            self.current_epoch.current().map(|epoch| Request::EndEpoch(epoch.keep())),
+            // The bad links of a short-lived client would otherwise never show.
+            links.filter(|report| !report.faults.is_empty()).map(Request::Links),
             self.counters.report(),
             // Requests arrive in order, so the answer to this shows that earlier releases arrived.
             self.holds.any_taken().then(|| Request::Release(Vec::new())),
         ];
-        self.master.flush_on_close(last_requests.into_iter().flatten(), CLOSE_TIMEOUT);
+        let ends = self.epochs.keep_all().into_iter().map(Request::EndEpoch);
+        self.master.flush_on_close(ends.chain(last_requests.into_iter().flatten()), CLOSE_TIMEOUT);
         self.system.stop();
         self.engine.close();
         let embedded = self.embedded.lock().take();
@@ -131,20 +134,6 @@ impl Session {
     pub fn near(&self) -> String {
         let embedded = self.embedded.lock();
         embedded.as_ref().map_or_else(|| self.host.clone(), |store| store.address().to_string())
-    }
-
-    /// Remembers a failure to reach a store, and tells the leader.
-    pub fn report_unreachable(&self, store: StoreId) {
-        let now = Instant::now();
-        self.health.note_failure(store, now);
-        let leader = *self.master.leader_term().borrow();
-        if let Some(leader) = leader {
-            self.master.send(
-                Request::Unreachable(leader.cluster, store),
-                now + UNHEALTHY_FOR,
-                drop,
-            );
-        }
     }
 }
 

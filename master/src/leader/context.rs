@@ -96,8 +96,9 @@ impl Context<'_> {
         self.liveness.is_silent(store, self.now)
     }
 
+    /// It agrees with [`Self::served`], so a store that shows as suspect has no hits.
     pub fn is_suspect(&self, store: StoreId) -> bool {
-        self.liveness.is_suspect(store, self.now)
+        self.liveness.suspects().contains(&store)
     }
 
     pub fn expiry_after(&self, ms: u64) -> UnixMs {

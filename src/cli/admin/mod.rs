@@ -2,6 +2,7 @@
 
 pub mod doctor;
 pub mod health;
+mod links;
 pub mod member;
 pub mod namespace;
 pub mod node;

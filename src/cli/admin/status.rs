@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 
-use super::node;
+use super::{links, node};
 use crate::cli::support::connect::ClusterArgs;
 use crate::cli::support::output::{Format, count, counted, seconds, table, word};
 use crate::{ClusterStatus, ErrorKind, MasterRole, Size, Status, StoreState, StoreStatus, Tier};
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     })?;
     let status = &cluster.status;
-    let advice = advice(status, &args.cluster.flag());
+    let advice = [advice(status, &args.cluster.flag()), links::findings(&cluster)].concat();
     let report = Report { cluster: &cluster, problems: problems(status), advice };
     let shown = if args.all { usize::MAX } else { MAX_STORES_SHOWN };
     args.format.print(&report, || {

@@ -15,8 +15,8 @@ use self::plan::Plan;
 use self::remote::RemoteEngine;
 use self::submit::Queue;
 pub use self::submit::{Pending, Submission};
-use crate::control::LocalEngine;
-use crate::transport::Job;
+use crate::control::{Connection, LocalEngine};
+use crate::transport::{Context, Job};
 use crate::types::{Deadline, Direction, Place};
 use crate::{Batch, Region, RegionInfo, Result, Transport, gpu};
 
@@ -39,6 +39,20 @@ impl Peer {
     /// Connects if need be, and returns the incarnation of the engine that answers.
     pub fn incarnation(&self, deadline: Instant) -> Result<Incarnation> {
         self.remote.with_connection(&self.until(deadline), |connection| Ok(connection.incarnation))
+    }
+
+    /// Checks that it answers on a new connection. It is for kvmesh's client, after a failure.
+    #[doc(hidden)]
+    pub fn ping(&self, deadline: Instant) -> Result<()> {
+        let RemoteEngine { local, address, expected, .. } = &*self.remote;
+        local.check_open()?;
+        let connection = Connection::open(local, address, *expected, &self.until(deadline))?;
+        // After an outage, TCP may not retransmit on the old connection for seconds. One on this
+        // host has no such trouble, and its mappings are costly to make again.
+        if connection.permits().is_none() {
+            self.remote.disconnect();
+        }
+        Ok(())
     }
 
     /// Its current regions, sorted by address.

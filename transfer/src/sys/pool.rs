@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::sync::{
     AtomicBool, AtomicUsize, Mutex, Receiver, RwLock, SPIN_BEFORE_PARK, Sender, bounded, thread,
@@ -13,6 +13,9 @@ use crate::{Error, Result};
 
 /// The length of the workers' queue. A caller that finds it full works alone.
 const MAX_QUEUED_TASKS: usize = 256;
+
+/// How often a caller that waits for workers polls.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 type Work<'a> = dyn Fn(usize) -> Result<()> + Sync + 'a;
 
@@ -86,6 +89,12 @@ impl ThreadPool {
     /// Calls `work` for each index below `parts`, on this thread and on workers, and returns when
     /// no call is running. An error stops further parts from starting.
     pub fn run(&self, parts: usize, work: &Work<'_>) -> Result<()> {
+        self.run_polling(parts, work, &|| {})
+    }
+
+    /// [`Self::run`] for parts that wait for a peer. While only workers are left, this thread calls
+    /// `poll`, because some cancellations, such as Ctrl-C in Python, show on no other thread.
+    pub fn run_polling(&self, parts: usize, work: &Work<'_>, poll: &dyn Fn()) -> Result<()> {
         if parts <= 1 || self.max_workers == 0 {
             return (0..parts).try_for_each(work);
         }
@@ -103,7 +112,15 @@ impl ThreadPool {
         task.run_parts();
         let start = Instant::now();
         while task.finished.load(Ordering::Acquire) < parts {
-            if start.elapsed() < SPIN_BEFORE_PARK { std::hint::spin_loop() } else { thread::park() }
+            if start.elapsed() < SPIN_BEFORE_PARK {
+                std::hint::spin_loop();
+                continue;
+            }
+            // Unwinding from here would leave the workers with a dangling `work`.
+            if catch_unwind(AssertUnwindSafe(poll)).is_err() {
+                task.fail(Error::panicked());
+            }
+            thread::park_timeout(POLL_INTERVAL);
         }
         task.error.lock().take().map_or(Ok(()), Err)
     }

@@ -329,7 +329,7 @@ fn retry_io(deadline: &Deadline, mut call: impl FnMut() -> io::Result<usize>) ->
         match call() {
             Ok(0) => return Err(io::Error::other("it closed the connection").into()),
             Ok(bytes) => {
-                deadline.note_progress();
+                deadline.note_moved(bytes);
                 return Ok(bytes);
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => deadline.check_stall()?,

@@ -15,6 +15,7 @@
 
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use kvmesh_wire::{RegionId, frame};
@@ -32,6 +33,10 @@ use crate::{Error, ErrorKind, Result, gpu};
 
 /// The most streams that one job is spread over.
 const MAX_STREAMS: usize = 8;
+
+/// Once one peer has this many streams in use, further jobs to it take no workers. So a slow peer
+/// cannot occupy the pool that all peers share.
+const MAX_BUSY_STREAMS: u64 = 16;
 
 /// A further stream is worth waking a thread for only with at least this much to carry.
 const MIN_STREAM_BYTES: u64 = 512 << 10;
@@ -69,6 +74,7 @@ impl Driver for Tcp {
         Ok(Box::new(SocketPool {
             idle: Mutex::default(),
             streams: cores().min(MAX_STREAMS) as u64,
+            busy_streams: AtomicU64::new(0),
         }))
     }
 
@@ -81,6 +87,7 @@ struct SocketPool {
     /// The most recently used one last.
     idle: Mutex<Vec<(FramedSocket, Instant)>>,
     streams: u64,
+    busy_streams: AtomicU64,
 }
 
 impl SocketPool {
@@ -125,13 +132,18 @@ impl Channel for SocketPool {
     }
 
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
-        let streams = (job.bytes / MIN_STREAM_BYTES).clamp(1, self.streams);
+        let spare = MAX_BUSY_STREAMS.saturating_sub(self.busy_streams.load(Ordering::Relaxed));
+        let streams = (job.bytes / MIN_STREAM_BYTES).min(self.streams).min(spare).max(1);
         let shares = job.span().split(job.bytes.div_ceil(streams), usize::MAX);
-        let outcome = context.workers().streams.run(shares.len(), &|share| {
+        let carry = |share: usize| {
             let requests = shares[share].split(MAX_REQUEST_BYTES, MAX_REQUEST_PIECES);
             // SAFETY: guaranteed by the caller.
             requests.into_iter().try_for_each(|span| unsafe { self.request(context, job, span) })
-        });
+        };
+        self.busy_streams.fetch_add(streams, Ordering::Relaxed);
+        let poll = || drop(job.deadline.check());
+        let outcome = context.workers().streams.run_polling(shares.len(), &carry, &poll);
+        self.busy_streams.fetch_sub(streams, Ordering::Relaxed);
         outcome.map_err(|error| match error.kind() {
             ErrorKind::Unreachable => {
                 context.explain(error, job.region.id, job.token, job.deadline)

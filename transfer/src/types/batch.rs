@@ -75,6 +75,16 @@ impl std::fmt::Debug for Cancel {
     }
 }
 
+/// See [`Batch::observe`].
+#[derive(Clone, Copy)]
+pub(crate) struct Observer<'a>(pub &'a (dyn Fn(u64) -> bool + Sync));
+
+impl std::fmt::Debug for Observer<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Observer")
+    }
+}
+
 /// Pieces to read from a peer or write to it. They move in no particular order.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
@@ -94,6 +104,7 @@ pub struct Batch<'a> {
     pub stall: Option<Duration>,
     /// Stops the batch on request.
     pub cancel: Option<&'a Cancel>,
+    pub(crate) observer: Option<Observer<'a>>,
 }
 
 impl<'a> Batch<'a> {
@@ -117,6 +128,14 @@ impl<'a> Batch<'a> {
         Self::new(Direction::Write, None, pieces, deadline)
     }
 
+    /// Lets kvmesh's client follow the batch on the network. Any of its threads calls `goes_on` with
+    /// the bytes that have just moved, and with 0 every few milliseconds while it waits for the
+    /// peer. Copies through a mapping are not counted. Returning false stops the batch.
+    #[doc(hidden)]
+    pub fn observe(&mut self, goes_on: &'a (dyn Fn(u64) -> bool + Sync)) {
+        self.observer = Some(Observer(goes_on));
+    }
+
     /// The same batch with no pieces and no way to cancel it.
     pub(crate) fn without_borrows(&self) -> Batch<'static> {
         let Self { epoch, memory, stream, stall, .. } = *self;
@@ -136,6 +155,17 @@ impl<'a> Batch<'a> {
         deadline: Instant,
     ) -> Self {
         let (epoch, memory, stream, stall, cancel) = (None, Memory::Detect, 0, None, None);
-        Self { direction, region, pieces, deadline, epoch, memory, stream, stall, cancel }
+        Self {
+            direction,
+            region,
+            pieces,
+            deadline,
+            epoch,
+            memory,
+            stream,
+            stall,
+            cancel,
+            observer: None,
+        }
     }
 }

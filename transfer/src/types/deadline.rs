@@ -1,17 +1,19 @@
 //! Timeouts and cancellation.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::batch::Observer;
 use crate::{Batch, Cancel, Error, ErrorKind, Result};
 
 /// The longest that a blocked call goes without checking its [`Deadline`].
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Everything that can end a call early: its time limit, a stall timeout, cancellation, and the
-/// closing of the engine. The threads that work on one call share it. The default never expires.
+/// Everything that can end a call early: its time limit, a stall timeout, cancellation, an
+/// observer, and the closing of the engine. The threads that work on one call share it. The default
+/// never expires.
 #[derive(Default)]
 pub(crate) struct Deadline<'a> {
     time: Option<Instant>,
@@ -19,6 +21,8 @@ pub(crate) struct Deadline<'a> {
     progress_nanos: AtomicU64,
     cancels: [Option<&'a Cancel>; 2],
     closed: Option<&'a Cancel>,
+    observer: Option<Observer<'a>>,
+    is_too_slow: AtomicBool,
 }
 
 impl<'a> Deadline<'a> {
@@ -34,7 +38,8 @@ impl<'a> Deadline<'a> {
 
     pub fn of(batch: &Batch<'a>, closed: &'a Cancel) -> Self {
         let stall = batch.stall.map(|limit| (limit, Instant::now()));
-        Self { stall, cancels: [batch.cancel, None], ..Self::until(batch.deadline, closed) }
+        let (cancels, observer) = ([batch.cancel, None], batch.observer);
+        Self { stall, cancels, observer, ..Self::until(batch.deadline, closed) }
     }
 
     /// Also expires when `cancel` fires.
@@ -51,6 +56,8 @@ impl<'a> Deadline<'a> {
             Err(Error::new(ErrorKind::Closed, "the transfer engine is closed; start another"))
         } else if self.time.is_some_and(|time| Instant::now() >= time) {
             Err(Error::new(ErrorKind::TimedOut, "the deadline passed; allow more time"))
+        } else if self.is_too_slow.load(Ordering::Relaxed) {
+            Err(Error::new(ErrorKind::TimedOut, "it is far slower than others; check its link"))
         } else {
             Ok(())
         }
@@ -63,10 +70,27 @@ impl<'a> Deadline<'a> {
         }
     }
 
+    /// [`Self::note_progress`] for `bytes` that were sent or received.
+    pub fn note_moved(&self, bytes: usize) {
+        self.note_progress();
+        self.observe(bytes);
+    }
+
+    fn observe(&self, bytes: usize) {
+        if self.observer.is_some_and(|Observer(goes_on)| !goes_on(bytes as u64)) {
+            self.is_too_slow.store(true, Ordering::Relaxed);
+        }
+    }
+
     /// [`Self::check`] plus the stall timeout, for use after a wait that timed out. Only such a
     /// wait counts as a stall, so that the peer is not blamed for time in which this process was
     /// descheduled.
     pub fn check_stall(&self) -> Result<()> {
+        self.observe(0);
+        self.check_progress()
+    }
+
+    fn check_progress(&self) -> Result<()> {
         self.check()?;
         let Some((limit, start)) = self.stall else { return Ok(()) };
         let progress = Duration::from_nanos(self.progress_nanos.load(Ordering::Relaxed));
@@ -85,7 +109,8 @@ impl<'a> Deadline<'a> {
             if let Some(guard) = mutex.try_lock() {
                 return Ok(guard);
             }
-            self.check_stall()?;
+            // The holder may be busy on this host, which says nothing of the peer's speed.
+            self.check_progress()?;
             std::thread::sleep(pause);
             pause = (pause * 2).min(POLL_INTERVAL / 10);
         }

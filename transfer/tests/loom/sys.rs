@@ -57,7 +57,7 @@ pub mod sync {
             Thread(PARKER.with(Arc::clone))
         }
 
-        pub fn park() {
+        pub fn park_timeout(_: std::time::Duration) {
             current().0.wait();
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use self::check::{Check, Verdict};
-use super::status;
+use super::{links, status};
 use crate::Client;
 use crate::cli::support::connect::ClientArgs;
 use crate::cli::support::output::{Format, counted, progress};
@@ -46,7 +46,9 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<Vec<Check>> {
-    let status = client.admin().status()?;
+    let cluster = client.admin().cluster_status()?;
+    let findings = links::findings(&cluster);
+    let status = cluster.status;
     let mut checks = vec![match status::problems(&status).join(", ") {
         problems if problems.is_empty() => {
             let masters = counted(status.masters.len() as u64, "master");
@@ -58,6 +60,7 @@ fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<
             Check::new(Verdict::Fault, "cluster", format!("{problems}. {advice}"))
         }
     }];
+    checks.extend(findings.iter().map(|finding| Check::new(Verdict::Note, "link", finding)));
     // One at a time, so that they do not slow each other.
     for store in progress("probing", status.stores.len() as u64).wrap_iter(status.stores.iter()) {
         checks.extend(stores::examine(client, store, has_gpu));

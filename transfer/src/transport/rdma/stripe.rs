@@ -245,7 +245,7 @@ impl<'a> StripedJob<'a> {
             }
             self.free_slots.extend(slot);
             self.breaks.clear();
-            self.job.deadline.note_progress();
+            self.job.deadline.note_moved(slices.iter().map(|slice| slice.length).sum());
         }
 
         let (RailConnection { queue_pair, negotiated, sink, .. }, keys) =
