@@ -25,6 +25,7 @@ const MAX_SESSIONS: usize = 12_288;
 /// While there are more than this, a new TCP stream goes to the [`StreamPool`].
 const POOL_STREAMS_ABOVE: usize = 1024;
 const LISTEN_BACKLOG: i32 = 16_384;
+const ACCEPTS_PER_POLL: usize = 64;
 /// Callers that are turned away try again, and would otherwise fill the log.
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
@@ -105,13 +106,20 @@ impl Server {
                 if !handshakes.make_room() {
                     break;
                 }
-                match listener.accept().and_then(|(it, peer)| FramedSocket::new(it, &peer)) {
-                    Ok(socket) => handshakes.add(socket, &local.greeter),
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    Err(error) => {
-                        warn(error.into());
-                        // Without descriptors the listener stays readable, and this would spin.
-                        std::thread::sleep(POLL_INTERVAL);
+                // Each poll visits every pending socket, so a burst is accepted several at a time.
+                for _ in 0..ACCEPTS_PER_POLL {
+                    match listener.accept().and_then(|(it, peer)| FramedSocket::new(it, &peer)) {
+                        Ok(socket) => handshakes.add(socket, &local.greeter),
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                        Err(error) => {
+                            warn(error.into());
+                            // Without descriptors the listener stays readable, and this would spin.
+                            std::thread::sleep(POLL_INTERVAL);
+                            break;
+                        }
+                    }
+                    if handshakes.full_until().is_some() {
+                        break;
                     }
                 }
             }
