@@ -79,11 +79,14 @@ impl MasterConfig {
         self.peers.iter().find(|peer| peer.id == self.id)
     }
 
-    /// Whether it may run on the directory of master `id`: its own, or one that it has rejoined
-    /// with, but never another peer's.
-    pub(crate) fn accepts_id(&self, id: MasterId) -> bool {
+    /// Whether it may run on the directory of master `id`, which was made under `configured_id`.
+    /// Those differ once a master has rejoined.
+    pub(crate) fn owns_directory(&self, id: MasterId, configured_id: Option<MasterId>) -> bool {
+        let may_have_rejoined = !self.join && self.peers.len() > 1;
         id == self.id
-            || (!self.join && self.peers.len() > 1 && self.peers.iter().all(|peer| peer.id != id))
+            || (may_have_rejoined
+                && configured_id == Some(self.id)
+                && self.peers.iter().all(|peer| peer.id != id))
     }
 
     /// Goes by `id` from now on, and returns its entry in `peers`.

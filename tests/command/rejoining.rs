@@ -92,6 +92,13 @@ fn every_master_in_turn_loses_its_volume_and_the_cluster_keeps_its_catalog() {
     // The new ids are kept in the directories.
     let ids = [0, 1, 2].map(|n| template.id_at(n, &status));
     masters.iter_mut().for_each(Process::kill);
+    let (volume, aside) =
+        (template.volumes.path().join("0"), template.volumes.path().join("aside"));
+    fs::rename(&volume, &aside).unwrap();
+    std::os::unix::fs::symlink("1", &volume).unwrap();
+    run(&mut template.command(0), "").fails(1, &[&format!("belongs to master {}", ids[1])]);
+    fs::remove_file(&volume).unwrap();
+    fs::rename(aside, volume).unwrap();
     let _masters = [0, 1, 2].map(|n| template.start(n));
     let status = template.wait_for_voters(&[]);
     assert_eq!([0, 1, 2].map(|n| template.id_at(n, &status)), ids);
@@ -157,13 +164,43 @@ fn a_longer_list_of_peers_grows_the_group_and_two_of_five_rejoin_at_once() {
 #[test]
 fn a_second_master_with_the_settings_of_a_living_one_does_not_oust_it() {
     let template = Template::new(3);
-    let _masters = [0, 1, 2].map(|n| template.start(n));
+    let mut masters = [0, 1, 2].map(|n| template.start(n));
     template.wait_for_voters(&[]);
     let elsewhere =
         Template { addresses: template.addresses.clone(), volumes: TempDir::new().unwrap() };
     let twin = Process::spawn(elsewhere.command(1).args(["--listen", &free_address()]));
     wait_until("its complaint", || twin.log().contains("master 2 still answers"));
+    masters[1].kill();
+    wait_until("its next complaint", || twin.log().contains("is not reached at"));
+    masters[1] = template.start(1);
     assert_eq!(template.id_at(1, &template.wait_for_voters(&[])), 2);
+}
+
+#[test]
+fn emptied_masters_that_have_seen_their_cluster_do_not_found_one_while_it_is_silent() {
+    let mut cluster = Cluster::start(3, &[]);
+    wait_for_voters(&cluster.client(), 3, &[]);
+    cluster.masters[..2].iter_mut().for_each(Process::kill);
+    for n in [0, 1] {
+        fs::remove_dir_all(cluster.data_dir(n)).unwrap();
+        cluster.restart_master(n);
+        wait_until("a word about the leader", || cluster.masters[n].log().contains("no leader"));
+    }
+    cluster.masters[2].kill();
+    wait_until("it to wait on", || cluster.masters[0].log().contains("waiting for all"));
+    run(&mut cluster.command(), "status --timeout 1s").fails(1, &["no master is serving"]);
+}
+
+#[test]
+fn one_address_of_another_cluster_among_the_peers_does_not_join_that() {
+    let theirs = Template::new(3);
+    let _masters = [0, 1, 2].map(|n| theirs.start(n));
+    theirs.wait_for_voters(&[]);
+    let mut ours = Template::new(3);
+    ours.addresses[2].clone_from(&theirs.addresses[2]);
+    let misled = ours.start(0);
+    wait_until("its complaint", || misled.log().contains("no place for this master"));
+    assert_eq!(theirs.client().admin().status().unwrap().masters.len(), 3);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvmesh_protocol::MasterId;
+use kvmesh_protocol::{MasterId, MasterStatus};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -85,9 +85,10 @@ fn judge(ours: &Introduction, answers: &[Introduction], needs_all: bool) -> Find
 pub(super) async fn run(config: MasterConfig, wake: Arc<Notify>, shared: Arc<Shared>) {
     let Ok(ours) = shared.ask(Event::Introduce).await else { return };
     let (mut waiting, mut pause, mut last) = (Waiting::default(), FIRST_PAUSE, Finding::Unclear);
+    let mut needs_all = config.founding_needs_all;
     let event = loop {
         let (answers, problems) = ask_peers(&config, &ours, &shared).await;
-        let finding = judge(&ours, &answers, config.founding_needs_all);
+        let finding = judge(&ours, &answers, needs_all);
         // Answers are of different moments. Only a second round shows that no peer had begun to
         // work with a directory that was lost before the first round reached it.
         let is_confirmed = finding == last;
@@ -101,19 +102,30 @@ pub(super) async fn run(config: MasterConfig, wake: Arc<Notify>, shared: Arc<Sha
             Finding::NeedsNewId if !config.rejoin => {
                 break Event::Fail(MasterError::LostData(ours.id));
             }
-            // Without a leader it stays undecided, so that it can still found a new cluster if the
-            // others are emptied too.
-            Finding::NeedsNewId if find_leader(&config.peers, &shared).await.is_some() => {
-                let id = fresh_id(&config, &answers);
-                break Event::Placed(Place::Replacement(Identity::mint(id)));
+            // Until it can be added it stays undecided, so that it can still found a new cluster if
+            // the others are emptied too.
+            Finding::NeedsNewId => {
+                // There is a cluster, so a round in which its masters are silent proves nothing.
+                needs_all = true;
+                let reason = match find_leader(&config.peers, &shared).await {
+                    Some((_, members)) if belongs(&config, &members, &answers) => {
+                        let id = fresh_id(&config, &answers);
+                        break Event::Placed(Place::Replacement(Identity::mint(id)));
+                    }
+                    Some(_) => {
+                        "a group is running at some of --peers, but it has no place for this \
+                         master's address; correct --peers, or start with --join and run `kvmesh \
+                         member add`"
+                    }
+                    None => {
+                        "this master's data directory is empty, and its group has no leader to add \
+                         it again; start the other masters or, if most have lost their data, start \
+                         all on empty directories"
+                    }
+                };
+                waiting.report(reason, &problems);
             }
-            Finding::NeedsNewId => waiting.report(
-                "this master's data directory is empty, and its group has no leader to add it \
-                 again; start the other masters or, if most have lost their data, start all on \
-                 empty directories",
-                &problems,
-            ),
-            Finding::Unclear if config.founding_needs_all => {
+            Finding::Unclear if needs_all => {
                 waiting.report("waiting for all of --peers, to found the cluster", &problems);
             }
             Finding::Unclear => {
@@ -159,6 +171,17 @@ async fn ask_peers(
         }
     }
     (answers, problems)
+}
+
+/// Whether the running group is the one that `--peers` means, and this master may add itself. One
+/// wrong address must not make it a voter of another cluster.
+fn belongs(config: &MasterConfig, members: &[MasterStatus], answers: &[Introduction]) -> bool {
+    let is_peer = |it: &&MasterStatus| config.peers.iter().any(|peer| peer.address == it.address);
+    let has_place =
+        config.own_entry().is_some_and(|own| members.iter().any(|it| it.address == own.address));
+    let was_removed = answers.iter().any(|it| it.dismissed.contains(&config.id));
+    let knows_most = 2 * members.iter().filter(is_peer).count() > members.len();
+    has_place || (knows_most && (was_removed || config.founding_needs_all))
 }
 
 fn fresh_id(config: &MasterConfig, answers: &[Introduction]) -> MasterId {

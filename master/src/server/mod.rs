@@ -116,6 +116,15 @@ fn recover(config: &mut MasterConfig) -> Result<(Option<DataDir>, Identity, Node
                 .into(),
         ));
     }
+    for Member { id, address } in &config.peers {
+        let group = node.group();
+        if group.retired().contains(id) && group.members().all(|it| it.address != *address) {
+            tracing::warn!(
+                "--peers puts master {id} at {address}, but that id was removed; if its \
+                 replacement has moved there, name that one's id, which `kvmesh status` shows"
+            );
+        }
+    }
     Ok((dir, identity, node))
 }
 

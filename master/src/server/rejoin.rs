@@ -53,16 +53,23 @@ async fn attempt(own: &Member, peers: &[Member], shared: &Shared) -> Result<(), 
             Some(Response::Refused(refusal)) => Err(refusal.to_string()),
             _ => Err(format!("the leader at {leader} did not answer")),
         };
-    if let Some(old) = masters.iter().find(|it| it.address == own.address && it.id != own.id) {
-        // A second process that was started with a living member's settings must not oust it.
-        let ours = shared.ask(Event::Introduce).await.map_err(|error| error.to_string())?;
-        let answer = introduce(&own.address, ours, &shared.greeter).await;
-        if old.role != MasterRole::Unreachable || answer.is_ok_and(|(it, _)| it.id != own.id) {
+    // A second process with a member's settings must not oust it, even while that one restarts.
+    let ours = shared.ask(Event::Introduce).await.map_err(|error| error.to_string())?;
+    let address = &own.address;
+    match introduce(address, ours, &shared.greeter).await {
+        Ok((there, _)) if there.id == own.id => {}
+        Ok((there, _)) => {
             return Err(format!(
-                "master {} still answers at {}; stop one of the two, or correct --id or \
+                "master {} still answers at {address}; stop one of the two, or correct --id or \
                  --advertise",
-                old.id, old.address
+                there.id
             ));
+        }
+        Err(problem) => return Err(format!("this master is not reached at {address}: {problem}")),
+    }
+    if let Some(old) = masters.iter().find(|it| it.address == *address && it.id != own.id) {
+        if old.role != MasterRole::Unreachable {
+            return Err(format!("the leader still hears from master {}", old.id));
         }
         change(MemberChange::Remove(old.id)).await?;
     }

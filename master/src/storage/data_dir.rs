@@ -34,6 +34,8 @@ const ENTRIES: u64 = 1;
 const VALUES: u64 = 2;
 
 const IDENTITY: &str = "identity";
+/// The id in `--peers` under which the directory was made. The first release did not write it.
+const CONFIGURED_ID: &str = "configured-id";
 /// Term, vote and commit index.
 const HARD_STATE: &str = "hard-state";
 /// The current snapshot's index; 0 for a master that waits to join.
@@ -91,7 +93,7 @@ impl DataDir {
             Some(identity) => identity,
             None => dir.create(config)?,
         };
-        if !config.accepts_id(identity.id) {
+        if !config.owns_directory(identity.id, dir.value(CONFIGURED_ID)?) {
             return Err(MasterError::OtherMember { dir: dir.path, owner: identity.id });
         }
         let mut recovered = Recovered::new(dir.read_snapshot()?);
@@ -155,6 +157,9 @@ impl DataDir {
         let parent = fs::canonicalize(self.path.join("..")).map_err(|cause| self.failed(cause))?;
         // Nothing can be done about a parent that we may not read.
         _ = sync_directory(&parent);
+        let mut batch = LogBatch::default();
+        put(&mut batch, CONFIGURED_ID, &config.id);
+        self.write(batch)?;
         let identity = Identity::mint(config.id);
         self.initialise(&identity, &meta, state.snapshot()).map(|()| identity)
     }

@@ -150,7 +150,7 @@ pub fn parse_member(text: &str) -> Result<Member> {
 pub fn run(args: Args) -> Result<()> {
     let join = args.join.unwrap_or(false);
     // A settings file that is shared with a store may have that store's address.
-    let advertised = args.advertise.filter(|_| args.id.is_none() && !args.peers.is_empty());
+    let advertised = args.advertise.filter(|_| args.id.is_none() && args.peers.len() > 1);
     let own_entry = advertised.as_ref().map(|own| {
         let entry = args.peers.iter().find(|peer| peer.address == *own);
         entry.ok_or_else(|| usage(format!("--advertise {own} is not in --peers; spell both alike")))
