@@ -26,7 +26,7 @@ mod embedded;
 pub use embedded::{LocalCluster, connect_lending};
 pub use kvmesh_client::{
     Admin, AsyncClient, BadLink, CallMetrics, Client, ClientOptions, ClusterStatus, DEFAULT_MASTER,
-    Error, ErrorKind, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics,
+    Error, ErrorKind, FailingDisk, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics,
     NamespaceStatus, ObjectInfo, Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState,
     StoreStatus, Stored, Target, TierUsage, TransportBytes,
 };

@@ -105,7 +105,12 @@ async fn join(client: MasterClient, bytes: u64) {
     tokio::spawn(async move {
         let mut reports = Vec::new();
         loop {
-            let poll = Request::Poll(Poll { member, working: Vec::new(), reports });
+            let poll = Request::Poll(Poll {
+                member,
+                working: Vec::new(),
+                reports,
+                disk_faults: Default::default(),
+            });
             let answer = client.call(poll, Instant::now() + TIMEOUT).await;
             let Ok(Response::Orders(orders)) = answer else { return };
             let report = |order| match order {

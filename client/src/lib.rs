@@ -19,8 +19,8 @@ pub use api::{Admin, AsyncClient, Client};
 pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{
-    BadLink, ClusterStatus, Listed, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo,
-    ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
+    BadLink, ClusterStatus, FailingDisk, Listed, MasterRole, MasterStatus, NamespaceStatus,
+    ObjectInfo, ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
 pub use ops::get::{Fetched, Get};

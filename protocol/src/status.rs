@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvmesh_wire::{Added, Address, ClusterId, Tag};
 use serde::{Deserialize, Serialize};
 
-use crate::{BadLink, MasterId, StoreId, Tier};
+use crate::{BadLink, DiskFault, MasterId, StoreId, Tier};
 
 /// A master's role in the Raft group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,6 +161,8 @@ pub struct Status {
     pub bad_links: Added<Vec<BadLink>, { Tag::BadLinks as u16 }>,
     /// Set if a master can be reached from other hosts.
     pub beyond_loopback: Added<bool, { Tag::BeyondLoopback as u16 }>,
+    /// The disks that fail to write, if any do.
+    pub failing_disks: Added<Vec<(StoreId, DiskFault)>, { Tag::FailingDisks as u16 }>,
     /// The stores that are away, by id. They are not among `stores`.
     pub away_stores: Added<Vec<AwayStoreStatus>, { Tag::AwayStores as u16 }>,
 }

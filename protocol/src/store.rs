@@ -10,7 +10,7 @@
 
 use std::collections::BTreeMap;
 
-use kvmesh_wire::{Address, ClusterId, Epoch, Incarnation, RegionId};
+use kvmesh_wire::{Added, Address, ClusterId, Epoch, Incarnation, RegionId, Tag};
 use serde::{Deserialize, Serialize};
 
 use crate::{DiskId, Extents, ReplicaId, Route, StoreId, Tier};
@@ -36,6 +36,17 @@ pub struct DiskOffer {
     pub id: DiskId,
     /// Its size.
     pub bytes: u64,
+}
+
+/// A disk that fails to write.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskFault {
+    /// The disk.
+    pub disk: DiskId,
+    /// Its directory.
+    pub path: String,
+    /// The latest error.
+    pub cause: String,
 }
 
 /// Asks to become a store. Answered by [`Joined`], once the leader has reached `address`.
@@ -202,6 +213,8 @@ pub struct Poll {
     pub working: Vec<OrderId>,
     /// Orders that ended.
     pub reports: Vec<Report>,
+    /// Its disks that fail to write, if any do.
+    pub disk_faults: Added<Vec<DiskFault>, { Tag::DiskFaults as u16 }>,
 }
 
 impl Poll {

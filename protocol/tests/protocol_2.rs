@@ -34,6 +34,7 @@ fn a_status_carries_the_cluster_version() {
         cluster_version: 2.into(),
         bad_links: Added(None),
         beyond_loopback: Added(None),
+        failing_disks: Added(None),
         away_stores: Added(None),
     };
     let reply = Reply { id: 9, response: Response::Status(Box::new(status)) };

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, SpawnHandle, WrapFuture};
+use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::wire::Epoch;
 use kvmesh_protocol::{
     Copied, CopyOrder, CopyPath, DiskId, Joined, Order, OrderId, Poll, Refusal, ReplicaId, Report,
@@ -132,10 +133,12 @@ impl Agent {
     fn poll(&mut self, context: &mut Context<Self>) {
         let Some(current) = &mut self.current else { return };
         current.reporting = current.reports.len();
+        let faults: Vec<_> = self.disks.iter().filter_map(|disk| disk.fault()).collect();
         let poll = Poll {
             member: current.joined,
             working: current.working.keys().copied().collect(),
             reports: current.reports.clone(),
+            disk_faults: Added(Some(faults).filter(|faults| !faults.is_empty())),
         };
         let joined = poll.member;
         self.polls += 1;

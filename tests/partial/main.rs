@@ -5,6 +5,7 @@
 mod support;
 
 mod away;
+mod disks;
 mod interrupted;
 mod links;
 mod relays;

@@ -49,6 +49,10 @@ pub enum Tag {
     BadLinks = 2,
     /// Whether the masters serve other hosts, in a status.
     BeyondLoopback = 3,
+    /// A store's failing disks, in its poll.
+    DiskFaults = 10,
+    /// All failing disks, in a status.
+    FailingDisks = 11,
     /// The stores that are away, in the answer to a status request.
     AwayStores = 20,
 }

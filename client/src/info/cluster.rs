@@ -16,6 +16,8 @@ pub struct ClusterStatus {
     pub status: Status,
     /// The version of the masters' replicated state. It rises once every master supports a newer one.
     pub cluster_version: u16,
+    /// The disks that fail to write.
+    pub failing_disks: Vec<FailingDisk>,
     /// The stores that single clients cannot reach or find slow, by client. At most 1,024 are listed.
     pub bad_links: Vec<BadLink>,
 }
@@ -25,6 +27,13 @@ impl ClusterStatus {
         Self {
             cluster_version: wire.cluster_version.0.unwrap_or(1),
             bad_links: wire.bad_links.0.iter().flatten().map(BadLink::from_wire).collect(),
+            failing_disks: wire
+                .failing_disks
+                .0
+                .iter()
+                .flatten()
+                .map(FailingDisk::from_wire)
+                .collect(),
             status: Status::from_wire(wire),
         }
     }
@@ -47,6 +56,24 @@ pub struct BadLink {
 impl BadLink {
     fn from_wire(wire: &protocol::BadLink) -> Self {
         Self { host: wire.host.clone(), pid: wire.pid, store: wire.store, fault: wire.fault }
+    }
+}
+
+/// A store's disk that fails to write. What is on it is still served.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FailingDisk {
+    /// Its store.
+    pub store: StoreId,
+    /// Its directory there.
+    pub path: String,
+    /// The latest error.
+    pub cause: String,
+}
+
+impl FailingDisk {
+    fn from_wire((store, fault): &(StoreId, protocol::DiskFault)) -> Self {
+        Self { store: *store, path: fault.path.clone(), cause: fault.cause.clone() }
     }
 }
 

@@ -7,7 +7,7 @@ mod cluster;
 mod object;
 
 pub use cluster::{
-    BadLink, ClusterStatus, MasterRole, MasterStatus, NamespaceStatus, Status, StoreState,
-    StoreStatus, TierUsage,
+    BadLink, ClusterStatus, FailingDisk, MasterRole, MasterStatus, NamespaceStatus, Status,
+    StoreState, StoreStatus, TierUsage,
 };
 pub use object::{Listed, ObjectInfo, ReplicaInfo};

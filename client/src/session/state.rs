@@ -22,8 +22,6 @@ use crate::{ClientOptions, Error, ErrorKind, Result};
 
 /// The async calls that run at once. Others wait.
 const ASYNC_WORKERS: usize = 64;
-/// Spare threads in the same pool for DNS lookups, so that a failover never waits behind calls.
-const RESOLVER_WORKERS: usize = 8;
 /// An epoch that is not ended times out by itself, so closing does not wait long for the master.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -71,11 +69,10 @@ impl Session {
                 Ok(master)
             }
         };
-        let (system, master) =
-            SystemThread::spawn("kvmesh-client", ASYNC_WORKERS + RESOLVER_WORKERS, start_actors)
-                .map_err(|error| {
-                    Error::new(ErrorKind::Busy, format!("cannot start the client: {error}"))
-                })?;
+        let (system, master) = SystemThread::spawn("kvmesh-client", ASYNC_WORKERS, start_actors)
+            .map_err(|error| {
+                Error::new(ErrorKind::Busy, format!("cannot start the client: {error}"))
+            })?;
         Ok(SharedSession(Some(Arc::new(Self {
             master,
             engine,

@@ -91,13 +91,15 @@ function drawChart({ title, format, top, series }) {
   return element("figure", "", caption, element("small", "", format(highest)), plot, axis);
 }
 
-function advice({ masters, stores, away_stores }) {
+function advice({ masters, stores, away_stores, failing_disks }) {
   return [
     ...(stores.length ? [] : ["No store lends memory. Start one: kvmesh store --memory SIZE"]),
     ...(stores.length && stores.every((it) => it.state.startsWith("drain"))
       ? ["No store takes writes. Start one, or: kvmesh node undrain HOST"] : []),
     ...(away_stores ?? []).map((it) =>
       `The store at ${it.address} is away. Start it again, or if it is gone for good: kvmesh node remove ${it.address}`),
+    ...(failing_disks ?? []).map(([id, { path, cause }]) =>
+      `The disk at ${path} on ${stores.find((it) => it.id === id)?.host} fails to write: ${cause}`),
     ...masters.filter((it) => it.role === "unreachable").map((it) =>
       `Master ${it.id} does not answer. Restart it, or if it is gone for good: kvmesh member remove ${it.id}`),
     ...stores.filter((it) => it.state === "suspect").map((it) =>

@@ -10,7 +10,7 @@ use super::components::Components;
 use super::context::{Context, Dirty, Handled, TIMER_PERIOD, millis};
 use super::liveness::StoreLiveness;
 use super::output::{Answer, Consistency, Output, RequestId};
-use super::requests::{edits, links, polls, puts, reads, status, stores};
+use super::requests::{disk_faults, edits, links, polls, puts, reads, status, stores};
 use super::stats::Stats;
 use super::writers::Writers;
 use crate::catalog::record::Record;
@@ -240,7 +240,11 @@ fn route(
         }
         Request::ChangeStore(change) => (stores::change(cx, parts, *change), Replicated),
         Request::Join(join) => (stores::join(cx, parts, join), Replicated),
-        Request::Poll(poll) => return polls::poll(cx, parts, id, poll).map(|()| None),
+        Request::Poll(poll) => {
+            polls::poll(cx, parts, id, poll)?;
+            disk_faults::note(cx, poll);
+            return Ok(None);
+        }
         Request::CheckDisk(check) => (polls::check_disk(cx, check), Replicated),
         Request::Leave(store) => (stores::leave(cx, parts, *store), Replicated),
         Request::Return(request) => (stores::come_back(cx, parts, request), Replicated),

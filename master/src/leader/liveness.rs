@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use kvmesh_protocol::{BadLink, LinkReport};
+use kvmesh_protocol::{BadLink, DiskFault, LinkReport};
 
 use super::links::LinkReports;
 use crate::catalog::Catalog;
@@ -18,6 +18,8 @@ use crate::settings::Settings;
 struct Evidence {
     last_heard: Duration,
     disconnected: bool,
+    /// As of its last poll.
+    disk_faults: Vec<DiskFault>,
 }
 
 /// Has an entry for exactly the stores in the catalog.
@@ -60,6 +62,14 @@ impl StoreLiveness {
 
     pub fn on_poll(&mut self, store: StoreId, now: Duration) {
         self.update(store, now, |it| (it.last_heard, it.disconnected) = (now, false));
+    }
+
+    pub fn on_disk_faults(&mut self, store: StoreId, faults: Vec<DiskFault>) {
+        self.stores.get_mut(&store).expect("every store has an entry").disk_faults = faults;
+    }
+
+    pub fn disk_faults(&self, store: StoreId) -> &[DiskFault] {
+        &self.stores[&store].disk_faults
     }
 
     /// The store's connection closed. It is silent until it polls again.

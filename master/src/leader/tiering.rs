@@ -229,6 +229,10 @@ fn demote_ahead(
     registration: &Registration,
     budget: &mut Budget,
 ) {
+    // An object is offered only once, so none is while it could only fail.
+    if !registration.disks.iter().any(|&disk| takes_writes(cx, disk)) {
+        return;
+    }
     let memory = memory_of(cx, registration);
     let disk_bytes: u64 = registration.disks.iter().map(|at| cx.catalog.disks()[at].capacity).sum();
     let most_bytes = MAX_DEMOTING_BYTES.min(headroom(memory, disk_bytes) / 2);
@@ -268,8 +272,9 @@ fn demote(
     }
     let size = object.size;
     let source = object.replicas.iter().find(|replica| replica.medium == medium)?.into_owned();
-    // By size alone, so that a failing disk, which stays empty, gets no more than its share.
-    let capacities = registration.disks.iter().map(|at| cx.catalog.disks()[at].capacity);
+    // By size alone, so that a hung disk, which stays empty, gets no more than its share.
+    let capacity = |&at| if takes_writes(cx, at) { cx.catalog.disks()[&at].capacity } else { 0 };
+    let capacities = registration.disks.iter().map(capacity);
     let weights = capacities.map(|it| if it >= disk_footprint(size) { it as f64 } else { 0.0 });
     let disk = registration.disks[cx.weighted_choice(&weights.collect::<Vec<_>>())];
     reclaimer.free_disk(cx, disk, size, budget).then_some(())?;
@@ -283,6 +288,11 @@ fn demote(
     let path = CopyPath::Demote { from, to };
     cx.start_copy(registration.store, CopyJob { slot, size, source: source.id(), target, path });
     Some(())
+}
+
+fn takes_writes(cx: &Context, disk: MediumId) -> bool {
+    let disk = &cx.catalog.disks()[&disk];
+    cx.liveness.disk_faults(disk.store).iter().all(|fault| disk.id != fault.disk.into())
 }
 
 fn memory_of(cx: &Context, registration: &Registration) -> u64 {

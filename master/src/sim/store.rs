@@ -104,7 +104,12 @@ async fn serve(task: &mut Task, member: Joined, region: RegionId) -> End {
         if task.in_fault_phase() && task.one_in(60) {
             task.stall_within(0..LOST_AFTER_MS * 3 / 2).await;
         }
-        let poll = Poll { member, working: Vec::new(), reports: std::mem::take(&mut reports) };
+        let poll = Poll {
+            member,
+            working: Vec::new(),
+            reports: std::mem::take(&mut reports),
+            disk_faults: Default::default(),
+        };
         let orders = match task.call(Request::Poll(poll)).await {
             Response::Orders(orders) => orders,
             Response::Refused(Refusal::UnknownStore) => return End::GivenUp,

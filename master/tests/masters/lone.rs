@@ -102,7 +102,12 @@ fn a_store_that_cannot_be_reached_where_it_says_is_refused() {
 fn a_store_whose_connection_closes_is_suspect_at_once() {
     let master = Master::start(config(None)).unwrap();
     let mut caller = Caller::of(&master);
-    let poll = Poll { member: caller.add_store(), working: Vec::new(), reports: Vec::new() };
+    let poll = Poll {
+        member: caller.add_store(),
+        working: Vec::new(),
+        reports: Vec::new(),
+        disk_faults: Default::default(),
+    };
     let mut connection = Connection::to(&master);
     assert_eq!(connection.call(Request::Poll(poll)).unwrap(), Response::Orders(Vec::new()));
     assert_eq!(caller.status().stores[0].state, StoreState::Up);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{links, node};
 use crate::cli::support::connect::ClusterArgs;
-use crate::cli::support::output::{Format, count, counted, seconds, table, word};
+use crate::cli::support::output::{Format, count, counted, printable, seconds, table, word};
 use crate::{ClusterStatus, ErrorKind, MasterRole, Size, Status, StoreState, StoreStatus, Tier};
 
 /// More would not fit one screen. The troubled stores come first, so they always show.
@@ -65,10 +65,12 @@ pub fn problems(status: &Status) -> Vec<String> {
     let (masters, stores) = (&status.masters, &status.stores);
     let away = masters.iter().filter(|master| master.role == MasterRole::Unreachable).count();
     let suspect = stores.iter().filter(|store| store.state == StoreState::Suspect).count();
+    let failing = cluster.failing_disks.len() as u64;
     let problems = [
         (away > 0, format!("{away} of {} unreachable", counted(masters.len() as u64, "master"))),
         (suspect > 0, format!("{suspect} of {} suspect", counted(stores.len() as u64, "store"))),
         (stores.is_empty(), "no store has joined".to_owned()),
+        (failing > 0, format!("{} failing", counted(failing, "disk"))),
     ];
     problems.into_iter().filter_map(|(present, problem)| present.then_some(problem)).collect()
 }
@@ -98,6 +100,14 @@ pub fn advice(status: &Status, flag: &str) -> Vec<String> {
     }
     if status.stores.iter().all(|store| store.state != StoreState::Up) {
         advice.push(format!("To add a store: kvmesh store --memory 4GiB{flag}"));
+    }
+    for disk in cluster.failing_disks.iter().take(MAX_STORES_SHOWN) {
+        let store = status.stores.iter().find(|store| store.id == disk.store);
+        let name = store.map_or(String::new(), |store| node::name(store, &status.stores));
+        advice.push(printable(&format!(
+            "The disk at {} on {name} fails to write: {}. It is used again once that is mended.",
+            disk.path, disk.cause
+        )));
     }
     if status.under_replicated > 0 {
         advice.push(format!(

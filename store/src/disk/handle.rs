@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
-use kvmesh_protocol::{Copied, DISK_BLOCK_BYTES, DiskId, DiskOffer, ReplicaId, Report};
+use kvmesh_protocol::{Copied, DISK_BLOCK_BYTES, DiskFault, DiskId, DiskOffer, ReplicaId, Report};
 use tokio::sync::oneshot;
 
 use super::directory::Directory;
@@ -96,6 +96,12 @@ impl Disk {
     /// Why its writes fail, while they do.
     pub fn failure(&self) -> Option<String> {
         self.shared.failure.lock().clone()
+    }
+
+    /// Its [`Self::failure`], for the leader.
+    pub fn fault(&self) -> Option<DiskFault> {
+        let cause = self.failure()?;
+        Some(DiskFault { disk: self.id(), path: self.path().display().to_string(), cause })
     }
 
     /// Frees the space of `replicas`, before any demotion that is started later.

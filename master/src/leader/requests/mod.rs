@@ -1,5 +1,6 @@
 //! Request handlers. They keep no state: each checks a request, and calls the components.
 
+pub mod disk_faults;
 pub mod edits;
 mod finder;
 pub mod links;

@@ -54,11 +54,18 @@ pub fn cluster(cx: &Context) -> Status {
     let missing_replicas = catalog.orphans() + cx.stats.away.repairable(catalog);
     let away = away_stores(cx);
     let any_is = |state| stores.iter().any(|it| it.state == state);
+    let faults =
+        |&id: &StoreId| cx.liveness.disk_faults(id).iter().map(move |it| (id.into(), it.clone()));
+    let failing_disks: Vec<_> = catalog.stores().keys().flat_map(faults).collect();
     Status {
         cluster_version: catalog.version().0.into(),
         bad_links: Added(Some(cx.liveness.bad_links()).filter(|links| !links.is_empty())),
         beyond_loopback: Added(None),
-        healthy: any_is(StoreState::Up) && !any_is(StoreState::Suspect) && away.is_empty(),
+        healthy: any_is(StoreState::Up)
+            && !any_is(StoreState::Suspect)
+            && away.is_empty()
+            && failing_disks.is_empty(),
+        failing_disks: Added(Some(failing_disks).filter(|disks| !disks.is_empty())),
         away_stores: away.into(),
         cluster: cx.cluster,
         term: cx.term,

@@ -244,7 +244,12 @@ impl Cluster {
                 model.working.clear();
             }
             model.open_poll = Some(request_id);
-            let poll = Poll { member: Joined { cluster: CLUSTER, store }, working, reports };
+            let poll = Poll {
+                member: Joined { cluster: CLUSTER, store },
+                working,
+                reports,
+                disk_faults: Default::default(),
+            };
             self.leader.handle(request_id, &Request::Poll(poll), self.now);
             self.deliver();
         }

@@ -7,7 +7,12 @@ fn twice() -> PutTerms {
 
 fn poll(store: StoreId) -> Request {
     let member = Joined { cluster: CLUSTER, store };
-    Request::Poll(Poll { member, working: Vec::new(), reports: Vec::new() })
+    Request::Poll(Poll {
+        member,
+        working: Vec::new(),
+        reports: Vec::new(),
+        disk_faults: Default::default(),
+    })
 }
 
 #[test]
