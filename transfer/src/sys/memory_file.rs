@@ -11,17 +11,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvmesh_wire::Size;
+use kvmesh_wire::{ForkGuard, Size};
 use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mm::Advice;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::memfd::{self, HUGE_PAGE_BYTES, Mapping};
 use super::pool::ThreadPool;
 use super::threads::poll_until;
 use crate::{Error, Result};
 
-const FILE_NAME: &str = "kvmesh-memory";
+const MEMORY_FILE: &str = "kvmesh-memory";
+const LOCK_FILE: &str = "kvmesh-lock";
 
 /// A store that was just killed holds its lock until the kernel has unmapped its memory.
 const LOCK_WITHIN: Duration = Duration::from_secs(5);
@@ -37,7 +38,8 @@ const STICKY: u32 = 0o1000;
 #[derive(Clone, Debug)]
 pub struct MemoryDir {
     path: PathBuf,
-    locked: Arc<File>,
+    directory: Arc<File>,
+    _lock: Arc<FileLock>,
     is_tmpfs: bool,
 }
 
@@ -64,17 +66,14 @@ impl MemoryDir {
                  creates for its own user",
             );
         }
-        let is_taken = || matches!(directory.try_lock(), Err(TryLockError::WouldBlock));
-        if !poll_until(Some(Instant::now() + LOCK_WITHIN), || !is_taken()) {
-            return refuse("another store uses it; give each store a directory of its own");
-        }
-        directory.try_lock()?;
-        Ok(Self { path: path.into(), locked: directory.into(), is_tmpfs: kind == TMPFS_MAGIC })
+        let _lock = FileLock::acquire(open_own(&directory, LOCK_FILE, OFlags::CREATE)?)?.into();
+        let is_tmpfs = kind == TMPFS_MAGIC;
+        Ok(Self { path: path.into(), directory: directory.into(), _lock, is_tmpfs })
     }
 
     /// Deletes the memory's file. Its pages stay until nobody can be copying them.
     pub fn discard(&self) -> Result<()> {
-        match rustix::fs::unlinkat(&self.locked, FILE_NAME, AtFlags::empty()) {
+        match rustix::fs::unlinkat(&self.directory, MEMORY_FILE, AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
             Err(error) => Err(failure(&self.path, error)),
         }
@@ -86,16 +85,15 @@ impl MemoryDir {
 
     /// The file that an earlier run left, if there is one.
     pub(crate) fn existing(&self) -> Result<Option<File>> {
-        let file = match self.open_file(OFlags::empty()) {
-            Err(Errno::NOENT) => return Ok(None),
-            Err(Errno::ACCESS | Errno::LOOP | Errno::ISDIR) => None,
-            opened => Some(opened.map_err(|error| failure(&self.path, error))?),
-        };
-        let is_ours = |file: &File| {
-            file.metadata().is_ok_and(|found| found.is_file() && found.uid() == own_user())
-        };
-        let text = format!("{FILE_NAME} is not a file of this user's; delete it");
-        file.filter(is_ours).map(Some).ok_or_else(|| failure(&self.path, text))
+        match open_own(&self.directory, MEMORY_FILE, OFlags::empty()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).map_err(|error| failure(&self.path, error)),
+        }
+    }
+
+    /// Locks the memory's file itself, which holds even if somebody deletes the directory's lock.
+    pub(crate) fn lock(&self, file: &File) -> Result<FileLock> {
+        reopen(file).and_then(FileLock::acquire).map_err(|error| failure(&self.path, error))
     }
 
     /// Checks that nothing but a store has written `file`, as far as its inode shows.
@@ -113,14 +111,14 @@ impl MemoryDir {
 
     /// The length of a file that holds at least `bytes`.
     pub(crate) fn file_bytes(&self, bytes: u64) -> Result<u64> {
-        let page = self.locked.metadata().map_err(|error| failure(&self.path, error))?.blksize();
+        let page = self.directory.metadata().map_err(|error| failure(&self.path, error))?.blksize();
         let length = bytes.checked_next_multiple_of(page.max(HUGE_PAGE_BYTES as u64));
         length.ok_or_else(|| failure(&self.path, "that size is too large"))
     }
 
     /// Makes the file, with all its pages, and maps it.
     pub(crate) fn create(&self, length: u64, pool: &ThreadPool) -> Result<(File, Mapping)> {
-        let space = rustix::fs::fstatvfs(&self.locked).map_err(|it| failure(&self.path, it))?;
+        let space = rustix::fs::fstatvfs(&self.directory).map_err(|it| failure(&self.path, it))?;
         let (needed, free) = (length + self.guard_bytes(), space.f_bavail * space.f_frsize);
         // A mount without a size limit reports no blocks.
         if space.f_blocks > 0 && free < needed {
@@ -129,7 +127,7 @@ impl MemoryDir {
         if self.is_tmpfs {
             memfd::check_available(length)?;
         }
-        let file = self.open_file(OFlags::CREATE | OFlags::EXCL);
+        let file = open_own(&self.directory, MEMORY_FILE, OFlags::CREATE | OFlags::EXCL);
         let file = file.map_err(|error| failure(&self.path, error))?;
         match self.fill(&file, length, pool) {
             Ok(mapping) => Ok((file, mapping)),
@@ -166,11 +164,6 @@ impl MemoryDir {
         if self.is_tmpfs { rustix::param::page_size() as u64 } else { 0 }
     }
 
-    fn open_file(&self, flags: OFlags) -> rustix::io::Result<File> {
-        let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        rustix::fs::openat(&self.locked, FILE_NAME, flags, Mode::RUSR | Mode::WUSR).map(File::from)
-    }
-
     fn full(&self, needed: u64, cause: impl std::fmt::Display) -> Error {
         let remedy = if self.is_tmpfs { "enlarge the tmpfs" } else { "reserve more huge pages" };
         Error::exhausted(
@@ -178,6 +171,59 @@ impl MemoryDir {
             format_args!("{cause}; {remedy}, or lend less"),
         )
     }
+}
+
+/// An exclusive lock on a file. A mapping holds it, and no descriptor, so that a forked child does
+/// not keep it after this process has let go or died.
+#[derive(Debug)]
+pub(crate) struct FileLock {
+    start: usize,
+    length: usize,
+    fork: ForkGuard,
+}
+
+impl FileLock {
+    fn acquire(file: File) -> io::Result<Self> {
+        let is_taken = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        if !poll_until(Some(Instant::now() + LOCK_WITHIN), || !is_taken()) {
+            let text = "another store uses it; give each store a directory of its own";
+            return Err(io::Error::other(text));
+        }
+        file.try_lock()?;
+        let length = file.metadata()?.blksize() as usize;
+        let (access, flags) = (ProtFlags::empty(), MapFlags::SHARED | MapFlags::NORESERVE);
+        // SAFETY: the mapping takes free address space, and can be neither read nor written.
+        unsafe {
+            let start = mm::mmap(std::ptr::null_mut(), length, access, flags, &file, 0)?;
+            let lock = Self { start: start as usize, length, fork: ForkGuard::new() };
+            mm::madvise(start, length, Advice::LinuxDontFork)?;
+            Ok(lock)
+        }
+    }
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        if !self.fork.is_inherited() {
+            // SAFETY: the range is ours, and nothing points into it.
+            let _ = unsafe { mm::munmap(self.start as *mut _, self.length) };
+        }
+    }
+}
+
+/// Opens a plain file of this user's in `directory`, and follows no link.
+fn open_own(directory: &File, name: &str, flags: OFlags) -> io::Result<File> {
+    let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let foreign = || io::Error::other(format!("{name} is not a file of this user's; delete it"));
+    let file = match rustix::fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR) {
+        Err(Errno::ACCESS) if rustix::fs::statat(directory, name, AtFlags::empty()).is_ok() => {
+            return Err(foreign());
+        }
+        Err(Errno::LOOP | Errno::ISDIR) => return Err(foreign()),
+        opened => File::from(opened?),
+    };
+    let found = file.metadata()?;
+    if found.is_file() && found.uid() == own_user() { Ok(file) } else { Err(foreign()) }
 }
 
 fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {

@@ -89,9 +89,11 @@ fn finish_copy(
         && promotes
         && copied == Copied::SourceDamaged
     {
-        match cx.availability(slot) {
-            Availability::InMemory => cx.decide(Record::ReplicaDropped(slot, disk)),
-            _ => parts.reclaimer.drop_object(cx, slot, Absence::Lost),
+        let (catalog, replicas) = (&*cx.catalog, &cx.catalog.object(slot).replicas);
+        let has_memory = replicas.in_memory().any(|it| catalog.remembers_medium(it.medium));
+        match has_memory {
+            true => cx.decide(Record::ReplicaDropped(slot, disk)),
+            false => parts.reclaimer.drop_object(cx, slot, Absence::Lost),
         }
     }
 }

@@ -40,7 +40,7 @@ use super::Refusal;
 use super::shared_word::{CopyGuard, Permit};
 use crate::sys::memcpy::{self, Run};
 use crate::sys::memfd::Mapping;
-use crate::sys::memory_file::{self, MemoryDir};
+use crate::sys::memory_file::{self, FileLock, MemoryDir};
 use crate::sys::pool::ThreadPool;
 use crate::{Error, Result};
 
@@ -57,8 +57,8 @@ const PERMIT: Permit = Permit { index: 0, generation: 1 };
 /// The runs that a label lists. A store that starts this often without joining loses its contents.
 const MAX_RUNS: usize = 128;
 
-/// A dying process loses its locks and its GPU work in no fixed order, so a fence waits this much
-/// longer for a peer that died in mid-copy.
+/// A dying process loses its locks, its GPU work and its queue pairs in no fixed order. So a fence
+/// waits this much longer after a takeover, and for a peer that died in mid-copy.
 const DEVICE_RELEASE_TIME: Duration = Duration::from_secs(1);
 
 /// Tells a file from a copy of it, and from one of an earlier boot.
@@ -143,7 +143,10 @@ pub(crate) struct KeptMemory {
     length: u64,
     /// The copies that earlier engines' peers have yet to finish.
     unfinished: Mutex<Vec<Unfinished>>,
-    /// Declared last, so that the lock outlasts the mapping.
+    /// When it was taken over from an earlier engine, if it was.
+    taken_over_at: Option<Instant>,
+    /// Declared last, so that the locks outlast the mapping.
+    _lock: FileLock,
     _directory: MemoryDir,
 }
 
@@ -159,12 +162,14 @@ impl KeptMemory {
         let length = directory.file_bytes(bytes.saturating_add(TAIL_BYTES))?;
         if let Some(file) = directory.existing()? {
             let (path, had) = (directory.path(), file.metadata()?.len());
+            let lock = directory.lock(&file)?;
             match Label::read(directory, &file) {
                 Ok(label) => {
                     let mapping = Mapping::unsealed(file.as_fd(), had)?;
-                    let memory = Self::new(directory, file, mapping, had);
+                    let mut memory = Self::new(directory, lock, file, mapping, had);
                     if (label.region_bytes, had) == (bytes, length) {
                         memory.close_words();
+                        memory.taken_over_at = Some(Instant::now());
                         return Ok((memory, label.runs));
                     }
                     tracing::warn!(?path, "starting empty: the kept memory has another size");
@@ -177,11 +182,19 @@ impl KeptMemory {
             }
         }
         let (file, mapping) = directory.create(length, pool)?;
-        Ok((Self::new(directory, file, mapping, length), Vec::new()))
+        Ok((Self::new(directory, directory.lock(&file)?, file, mapping, length), Vec::new()))
     }
 
-    fn new(directory: &MemoryDir, file: File, mapping: Mapping, length: u64) -> Self {
-        Self { file, mapping, length, unfinished: Mutex::default(), _directory: directory.clone() }
+    fn new(
+        directory: &MemoryDir,
+        lock: FileLock,
+        file: File,
+        mapping: Mapping,
+        length: u64,
+    ) -> Self {
+        let (unfinished, taken_over_at) = Default::default();
+        let _directory = directory.clone();
+        Self { file, mapping, length, unfinished, taken_over_at, _lock: lock, _directory }
     }
 
     pub fn address(&self) -> u64 {
@@ -225,7 +238,8 @@ impl KeptMemory {
             let is_dead = copy.unlocked_at.is_some_and(|at| at.elapsed() >= DEVICE_RELEASE_TIME);
             !is_dead && !PERMIT.close(self.word(copy.slot, copy.index))
         });
-        unfinished.iter().all(|copy| copy.index != word_index(Some(epoch)))
+        self.taken_over_at.is_none_or(|at| at.elapsed() >= DEVICE_RELEASE_TIME)
+            && unfinished.iter().all(|copy| copy.index != word_index(Some(epoch)))
     }
 
     /// Refuses all further copies, and notes those in flight.

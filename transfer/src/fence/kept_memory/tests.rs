@@ -39,10 +39,11 @@ fn a_takeover_stops_idle_peers_and_delays_only_the_epochs_in_mid_copy() {
     let later = map(&second);
     assert!(later.word(Some(epoch(3))).enter().is_some());
     assert!([None, Some(epoch(3))].iter().all(|&epoch| idle.word(epoch).enter().is_none()));
-    assert_eq!([1, 2, 3].map(|serial| second.is_fenced(epoch(serial))), [false, false, true]);
+    let deadline = Instant::now() + Duration::from_secs(60);
+    assert!(poll_until(Some(deadline), || second.is_fenced(epoch(3))));
+    assert_eq!([1, 2].map(|serial| second.is_fenced(epoch(serial))), [false, false]);
 
     drop(doomed);
-    let deadline = Instant::now() + Duration::from_secs(60);
     assert!(poll_until(Some(deadline), || second.is_fenced(epoch(2))));
     assert!(!second.is_fenced(epoch(1)), "a mapping alone keeps its lock");
     drop(copy);
@@ -77,6 +78,27 @@ fn a_discarded_file_is_freed_under_idle_peers_but_not_under_a_copy() {
         assert_eq!(file.metadata().unwrap().blocks() * 512 >= 2 * TAIL_BYTES, is_copying);
         assert!(peer.word(None).enter().is_none());
     }
+}
+
+#[test]
+fn a_forked_child_does_not_keep_the_directory_locked() {
+    let directory = TempDir::new_in("/dev/shm").unwrap();
+    let (memory, _) = open(&directory);
+    // SAFETY: the child makes only calls that are safe after a fork, and is killed below.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: as above.
+        unsafe { libc::_exit(libc::sleep(60) as i32) };
+    }
+    assert!(child > 0);
+    drop(memory);
+    let reopened = std::panic::catch_unwind(|| open(&directory).1);
+    // SAFETY: the process is our own child.
+    unsafe {
+        libc::kill(child, libc::SIGKILL);
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+    }
+    assert!(reopened.unwrap());
 }
 
 /// Later releases take these files over, and these peers meet later releases.
