@@ -16,11 +16,13 @@ RUN install "${PREBUILT:-target/release/kvmesh}" /kvmesh
 
 FROM ${BASE_IMAGE}
 RUN apt-get update && \
-    apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers && \
+    apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers libcap2-bin && \
     rm -rf /var/lib/apt/lists/* && \
     useradd --uid 7460 --user-group --no-create-home --home-dir /var/lib/kvmesh kvmesh && \
     install -d -o kvmesh -g kvmesh /var/lib/kvmesh /etc/kvmesh
 COPY --from=build /kvmesh /usr/local/bin/kvmesh
+# A user other than root keeps only the capabilities that the file permits. RDMA needs this one.
+RUN setcap cap_ipc_lock=p /usr/local/bin/kvmesh
 USER 7460:7460
 WORKDIR /var/lib/kvmesh
 EXPOSE 7460
