@@ -8,6 +8,7 @@ use std::fmt;
 
 use kvmesh::{Client, ErrorKind};
 
+use crate::availability::Availability;
 use crate::support::*;
 
 pub const PINNED_BYTES: usize = 512;
@@ -19,7 +20,9 @@ pub struct Ledger {
     operations: u64,
     failed: u64,
     checked_bytes: BTreeMap<String, u64>,
-    wrong_values: u64,
+    pub wrong_values: u64,
+    pub stalled_writers: u64,
+    pub availability: Availability,
     acknowledged: u64,
     lost: Vec<String>,
     resurrected: Vec<String>,
@@ -28,7 +31,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn record(&mut self, line: &str) {
+    pub fn record(&mut self, client: usize, line: &str) {
+        if let Some(report) = line.strip_prefix("call ") {
+            return self.availability.record_call(client, report);
+        }
         let number = |text: &str| text.parse::<u64>().unwrap();
         match line.split(' ').collect::<Vec<_>>()[..] {
             ["operations", count, failed] => {
@@ -80,6 +86,7 @@ impl Ledger {
         // A run in which nothing worked would have nothing wrong either.
         assert_eq!(self.checked_bytes.keys().collect::<Vec<_>>(), ["shm", "tcp"]);
         assert!(self.acknowledged > 100 && self.operations > 2 * self.failed, "{self}");
+        self.availability.assert_clean();
     }
 }
 
@@ -88,14 +95,16 @@ impl fmt::Display for Ledger {
         write!(
             f,
             "{} operations ({} failed), bytes checked {:?}, {} wrong values, {} pinned keys \
-             acknowledged, {} lost, {} back after removal",
+             acknowledged, {} lost, {} back after removal, {} writers stopped in mid-copy, {}",
             self.operations,
             self.failed,
             self.checked_bytes,
             self.wrong_values,
             self.acknowledged,
             self.lost.len(),
-            self.resurrected.len()
+            self.resurrected.len(),
+            self.stalled_writers,
+            self.availability
         )
     }
 }

@@ -1,48 +1,51 @@
 //! Three masters, three stores and four clients on seven hosts, and the faults done to them.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use fastrand::Rng;
 use kvmesh::{Client, MasterRole, Status, StoreState};
 
+use crate::availability;
+use crate::faults::{Fault, Harm};
 use crate::ledger::Ledger;
-use crate::support::network::Host;
+use crate::support::network::{Host, master_addresses};
 use crate::support::*;
 
 /// Nodes are numbered in this order. A client shares each store's host, and reaches it over `shm`;
 /// the last client has a host to itself.
-const MASTERS: std::ops::Range<usize> = 0..3;
-const STORES: std::ops::Range<usize> = 3..6;
-const CLIENTS: std::ops::Range<usize> = 6..10;
-const HOSTS: [usize; 10] = [0, 1, 2, 3, 4, 5, 3, 4, 5, 6];
+pub const MASTERS: std::ops::Range<usize> = 0..3;
+pub const STORES: std::ops::Range<usize> = 3..6;
+pub const CLIENTS: std::ops::Range<usize> = 6..10;
+pub const HOSTS: [usize; 10] = [0, 1, 2, 3, 4, 5, 3, 4, 5, 6];
 
 /// A fault may or may not outlast these timeouts.
 const MASTER_FLAGS: &[&str] = &["--writer-timeout=2s", "--lost-after=4s", "--snapshot-every=1MiB"];
 const FAULT_MILLIS: std::ops::Range<u64> = 200..5500;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Victim {
-    Leader,
-    AnyMaster,
-    AllMasters,
-    Store,
-    Client,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Harm {
-    Kill,
-    Pause,
-    CutOff,
-}
+const SLOW_MEGABITS_PER_SECOND: u64 = 5;
 
 pub struct World {
     nodes: Vec<Process>,
     hosts: Vec<Host>,
     auditor: Client,
-    ledger: Ledger,
+    pub ledger: Ledger,
+    /// A planted bug: a restarted store forgets its writers, and so frees their extents unfenced.
+    pub erases_fence_words: bool,
     /// Gives each client process its own seed.
     started: u64,
+}
+
+fn memory_dir(store: usize) -> String {
+    format!("/run/memory-{store}")
+}
+
+/// They fill the last 2 MiB of the memory file, but for a header of 4 KiB.
+fn erase_fence_words(store: usize) {
+    let file = File::options().write(true).open(memory_dir(store) + "/kvmesh-memory").unwrap();
+    let zeros = vec![0; 2 * MIB - 4 * KIB];
+    file.write_all_at(&zeros, file.metadata().unwrap().len() - zeros.len() as u64).unwrap();
 }
 
 impl World {
@@ -54,6 +57,7 @@ impl World {
             hosts,
             auditor: Client::unconnected(&options).unwrap(),
             ledger: Ledger::default(),
+            erases_fence_words: false,
             started: seed << 20,
         };
         world.nodes = (0..CLIENTS.end).map(|node| world.spawn(node)).collect();
@@ -61,57 +65,91 @@ impl World {
         world
     }
 
-    pub fn faults() -> Vec<(Harm, Victim)> {
-        use Victim::*;
-        let victims = [Leader, AnyMaster, AllMasters, Store, Client];
-        [Harm::Kill, Harm::Pause, Harm::CutOff].map(|harm| victims.map(|who| (harm, who))).concat()
-    }
-
     fn spawn(&mut self, node: usize) -> Process {
         let (host, masters) = (&self.hosts[HOSTS[node]], &self.hosts[MASTERS]);
         if MASTERS.contains(&node) {
             return host.start_master(masters, MASTER_FLAGS);
         } else if STORES.contains(&node) {
-            return host.start_store(masters, &["--memory=12MiB"]);
+            return host
+                .start_store(masters, &["--memory=12MiB", "--memory-dir", &memory_dir(node)]);
         }
-        self.started += 1;
-        let masters = network::master_addresses(masters);
-        spawn_child(&host.wrapper(), &format!("worker {masters} {} {}", host.name, self.started))
+        self.spawn_client("worker", node)
     }
 
-    pub fn inflict(&mut self, (harm, victim): (Harm, Victim), random: &mut Rng) {
-        let victims = match victim {
-            Victim::Leader => {
-                let masters = self.auditor.admin().status().unwrap().masters;
-                Vec::from_iter(masters.iter().position(|master| master.role == MasterRole::Leader))
-            }
-            Victim::AnyMaster => vec![random.usize(MASTERS)],
-            Victim::AllMasters => MASTERS.collect(),
-            Victim::Store => vec![random.usize(STORES)],
-            Victim::Client => vec![random.usize(CLIENTS)],
-        };
-        for &node in &victims {
-            match harm {
-                Harm::Kill => self.nodes[node].kill(),
-                Harm::Pause => self.nodes[node].pause(),
-                Harm::CutOff => self.hosts[HOSTS[node]].unplug(),
-            }
-        }
-        std::thread::sleep(Duration::from_millis(random.u64(FAULT_MILLIS)));
-        self.read_reports();
-        for &node in &victims {
-            match harm {
-                Harm::Kill => self.nodes[node] = self.spawn(node),
-                Harm::Pause => self.nodes[node].resume(),
-                Harm::CutOff => self.hosts[HOSTS[node]].plug_in(),
-            }
+    /// Starts a client in this role on the host of `node`.
+    fn spawn_client(&mut self, role: &str, node: usize) -> Process {
+        self.started += 1;
+        let (host, masters) = (&self.hosts[HOSTS[node]], master_addresses(&self.hosts[MASTERS]));
+        spawn_child(&host.wrapper(), &format!("{role} {masters} {} {}", host.name, self.started))
+    }
+
+    pub fn inflict(&mut self, fault: Fault, random: &mut Rng) {
+        let masters = self.auditor.admin().status().unwrap().masters;
+        let leader = masters.iter().position(|master| master.role == MasterRole::Leader).unwrap();
+        let (nodes, began) = (fault.choose_nodes(leader, random), availability::now());
+        let duration = Duration::from_millis(random.u64(FAULT_MILLIS));
+        eprintln!("  on nodes {nodes:?} for {duration:?}");
+        match fault.0 {
+            Harm::KillUnderWriter => self.kill_under_writer(nodes[0], duration),
+            harm => self.harm_for(harm, &nodes, duration),
         }
         self.recover();
+        self.ledger.availability.record_fault(began, fault.impaired_paths(&nodes));
+    }
+
+    fn harm_for(&mut self, harm: Harm, nodes: &[usize], duration: Duration) {
+        for &node in nodes {
+            let host = &self.hosts[HOSTS[node]];
+            match harm {
+                Harm::Kill | Harm::KillUnderWriter => self.nodes[node].kill(),
+                Harm::Stop => assert!(self.nodes[node].terminate().success()),
+                Harm::Pause => self.nodes[node].pause(),
+                Harm::CutOff => host.unplug(),
+                Harm::Slow => host.limit_rate(SLOW_MEGABITS_PER_SECOND),
+                Harm::CutPair if node == nodes[0] => host.cut_from(&self.hosts[HOSTS[nodes[1]]]),
+                Harm::CutPair => {}
+            }
+        }
+        std::thread::sleep(duration);
+        self.read_reports();
+        for &node in nodes {
+            let host = &self.hosts[HOSTS[node]];
+            match harm {
+                Harm::Kill | Harm::KillUnderWriter | Harm::Stop => self.restart(node),
+                Harm::Pause => self.nodes[node].resume(),
+                Harm::CutOff => host.plug_in(),
+                Harm::Slow => host.unlimit_rate(),
+                Harm::CutPair if node == nodes[0] => {
+                    host.reconnect_to(&self.hosts[HOSTS[nodes[1]]])
+                }
+                Harm::CutPair => {}
+            }
+        }
+    }
+
+    fn restart(&mut self, node: usize) {
+        if self.erases_fence_words && STORES.contains(&node) {
+            erase_fence_words(node);
+        }
+        self.nodes[node] = self.spawn(node);
+    }
+
+    /// The writer goes on only after the others have had time to fill any space that was freed.
+    fn kill_under_writer(&mut self, store: usize, duration: Duration) {
+        let mut writer = self.spawn_client("stalled", store);
+        wait_until("the writer to stop or end", || writer.is_paused() || writer.exited().is_some());
+        self.harm_for(Harm::Kill, &[store], duration);
+        std::thread::sleep(Duration::from_secs(3));
+        if writer.exited().is_none() {
+            writer.resume();
+            self.ledger.stalled_writers += 1;
+        }
+        assert!(writer.wait().success());
     }
 
     fn read_reports(&mut self) {
-        for line in self.nodes[CLIENTS].iter().flat_map(Process::new_lines) {
-            self.ledger.record(&line);
+        for client in CLIENTS {
+            self.nodes[client].new_lines().iter().for_each(|line| self.ledger.record(client, line));
         }
     }
 

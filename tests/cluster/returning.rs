@@ -8,8 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use kvmesh::{Client, ErrorKind, Pin, PutOptions, Status, Store, StoreConfig, Transport};
-use rustix::mm::{MprotectFlags, mprotect};
-use rustix::process::{Signal, getpid, kill_process};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -162,31 +160,8 @@ fn a_put_or_removal_while_a_store_is_away_wins_over_what_returns() {
 }
 
 const LARGE: usize = 16 * MIB;
-
-/// Makes this process stop when it first touches the middle of `buffer`, which is in mid-copy.
-#[allow(unsafe_code)]
-fn stop_on_touching(buffer: &[u8]) {
-    const SIGSEGV: i32 = 11;
-    static PAGE: AtomicUsize = AtomicUsize::new(0);
-    unsafe extern "C" {
-        fn signal(number: i32, handler: extern "C" fn(i32)) -> usize;
-    }
-    fn protect(access: MprotectFlags) {
-        // SAFETY: the page lies inside the buffer, and every access to it is resumed below.
-        unsafe { mprotect(PAGE.load(Ordering::SeqCst) as *mut _, 1, access) }.unwrap();
-    }
-    extern "C" fn on_fault(_: i32) {
-        kill_process(getpid(), Signal::STOP).unwrap();
-        // Another thread may take the signal, so this one must not run ahead of it.
-        std::thread::sleep(Duration::from_millis(500));
-        protect(MprotectFlags::READ | MprotectFlags::WRITE);
-    }
-    let middle = buffer.as_ptr() as usize + buffer.len() / 2 + 100 * KIB;
-    PAGE.store(middle.next_multiple_of(rustix::param::page_size()), Ordering::SeqCst);
-    // SAFETY: the handler only makes system calls.
-    unsafe { signal(SIGSEGV, on_fault) };
-    protect(MprotectFlags::empty());
-}
+/// Where a child stops in its copy of a large value.
+const MIDWAY: usize = LARGE / 2 + 100 * KIB;
 
 fn connect(role: &[String]) -> Client {
     Client::connect(&Cluster::options_for(&role[0], "shm")).unwrap()
@@ -196,7 +171,7 @@ fn connect(role: &[String]) -> Client {
 fn a_writer_paused_in_mid_copy_across_restarts_keeps_its_space_until_it_resumes_or_dies() {
     if let Some(role) = child_role() {
         let (client, bytes) = (connect(&role), value("slow", 0, LARGE));
-        stop_on_touching(&bytes);
+        stop_on_touching(&bytes[MIDWAY..]);
         return println!("outcome {:?}", client.put("slow", &bytes).map(drop));
     }
     for resumes in [true, false] {
@@ -230,7 +205,7 @@ fn a_writer_paused_in_mid_copy_across_restarts_keeps_its_space_until_it_resumes_
 fn a_reader_paused_while_the_memory_is_discarded_gets_no_wrong_byte() {
     if let Some(role) = child_role() {
         let (client, mut bytes) = (connect(&role), vec![0; LARGE]);
-        stop_on_touching(&bytes);
+        stop_on_touching(&bytes[MIDWAY..]);
         let outcome = client.get_into("victim", &mut bytes);
         return println!("sound {}", outcome.is_err() || bytes == value("victim", 0, LARGE));
     }

@@ -7,12 +7,14 @@ mod cluster;
 pub mod network;
 mod process;
 pub mod site;
+mod stalled;
 mod values;
 
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, free_address};
 pub use process::{Process, child_role, kvmesh, spawn_child};
+pub use stalled::stop_on_touching;
 pub use values::{assert_stored, is_a_version, keys, put_all, value};
 
 pub const KIB: usize = 1 << 10;

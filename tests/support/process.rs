@@ -116,13 +116,15 @@ impl Process {
     }
 
     pub fn wait_until_paused(&self) {
-        wait_until("the process to stop", || {
-            let mut threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-            threads.all(|thread| {
-                let status = std::fs::read_to_string(thread.unwrap().path().join("status"));
-                status.is_ok_and(|status| status.contains("T (stopped)"))
-            })
-        });
+        wait_until("the process to stop", || self.is_paused());
+    }
+
+    pub fn is_paused(&self) -> bool {
+        let mut threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        threads.all(|thread| {
+            let status = std::fs::read_to_string(thread.unwrap().path().join("status"));
+            status.is_ok_and(|status| status.contains("T (stopped)"))
+        })
     }
 
     pub fn resume(&self) {

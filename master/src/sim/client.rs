@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use kvmesh_protocol::wire::ClusterId;
+use kvmesh_protocol::wire::{ClusterId, Incarnation};
 use kvmesh_protocol::{
-    Commit, Confirm, Edit, EditKeys, Found, Grant, Keys, Landing, Locate, Located, NewObject,
+    Commit, Confirm, Edit, EditKeys, Found, Grant, Keys, Landing, LinkFault, LinkReport, Locate, Located, NewObject,
     Parent, Pin, Purpose, PutTerms, Request, Reserve, Reserved, Response, Route, StoreId,
     StoreState,
 };
@@ -16,7 +16,7 @@ use super::oracle::{Acknowledged, CELL_BYTES, Value, Write};
 use super::task::Task;
 use super::world::Event;
 use super::writer::{Stop, Writer};
-use super::{Bug, STORES};
+use super::{Bug, CLIENTS, STORES};
 
 pub const NAMESPACE: &str = "simulated";
 
@@ -34,7 +34,10 @@ const PATIENCE_MS: u64 = 100;
 struct Client {
     task: Task,
     writer: Writer,
-    avoided_until_ms: BTreeMap<StoreId, u64>,
+    cluster: Option<ClusterId>,
+    /// Until when, in ms, and why.
+    avoided: BTreeMap<StoreId, (u64, LinkFault)>,
+    reported: Option<Vec<(StoreId, LinkFault)>>,
 }
 
 pub async fn run(task: Task) {
@@ -45,7 +48,8 @@ pub async fn run(task: Task) {
         acknowledged.extend((first..first + KEYS).map(|key| (key, Acknowledged::default())));
         first
     };
-    let mut client = Client { task, writer: Writer::default(), avoided_until_ms: BTreeMap::new() };
+    let (writer, avoided) = Default::default();
+ let mut client = Client { task, writer, cluster: None, avoided, reported: None };
     while client.task.in_fault_phase() {
         let task = &client.task;
         let own = first_own + task.random(0..KEYS).min(task.random(0..KEYS));
@@ -73,15 +77,33 @@ impl Client {
         self.task.world().now_ms
     }
 
-    fn avoided(&self) -> Vec<StoreId> {
-        let avoided = self.avoided_until_ms.iter().filter(|(_, until)| **until > self.now_ms());
-        avoided.map(|(store, _)| *store).collect()
+    fn faults(&self) -> Vec<(StoreId, LinkFault)> {
+        let current = self.avoided.iter().filter(|(_, (until_ms, _))| *until_ms > self.now_ms());
+        current.map(|(store, (_, fault))| (*store, *fault)).collect()
     }
 
-    /// Avoids the store for a while, and tells the leader.
-    fn give_up_on(&mut self, cluster: ClusterId, route: &Route) {
-        self.avoided_until_ms.insert(route.store, self.now_ms() + SETTLING_MS / 2);
-        self.task.send(Request::Unreachable(cluster, route.store).into());
+    fn avoided(&self) -> Vec<StoreId> {
+        self.faults().into_iter().map(|(store, _)| store).collect()
+    }
+
+    fn give_up_on(&mut self, route: &Route) {
+        let is_slow = self.link(route) == LinkState::Slow;
+        let fault = if is_slow { LinkFault::Slow } else { LinkFault::Unreachable };
+        self.avoided.insert(route.store, (self.now_ms() + SETTLING_MS / 2, fault));
+    }
+
+    /// Tells the leader which stores it avoids, whenever that has changed.
+    fn report_links(&mut self) {
+        let (Some(cluster), faults) = (self.cluster, self.faults()) else { return };
+        if self.reported.replace(faults.clone()).as_ref() == Some(&faults) {
+            return;
+        }
+        let hosts = if self.task.has_bug(Bug::OneClientCondemns) { 2 * CLIENTS } else { 1 };
+        for number in (0..hosts).map(|it| 100 * it + self.task.id) {
+            let (client, host) = (Incarnation::from_bits(number as u128), number.to_string());
+            let report = LinkReport { cluster, client, host, pid: 1, faults: faults.clone() };
+            self.task.send(Request::Links(report).into());
+        }
     }
 
     fn link(&self, route: &Route) -> LinkState {
@@ -104,6 +126,7 @@ impl Client {
     ) -> Result<T, Stop> {
         let deadline_ms = self.now_ms() + TIMEOUT_MS;
         loop {
+            self.report_links();
             match attempt(self).await {
                 Err(Stop::Failed) if self.now_ms() < deadline_ms => self.task.sleep(40).await,
                 Err(Stop::Cancelled) => {
@@ -180,7 +203,7 @@ impl Client {
             writes.push(Write { replica, epoch, region: route.region, extents, cells });
             stores.push(route.clone());
         }
-        let (landing, stop) = self.write(id.epoch.cluster, &writes, &stores).await;
+        let (landing, stop) = self.write(&writes, &stores).await;
         let commit = Request::Commit(Commit { id, landings: vec![landing] });
         let response = self.writer.call(&mut self.task, commit).await;
         if landing == Landing::Unknown {
@@ -200,7 +223,6 @@ impl Client {
     /// Returns what became of the bytes, and how the attempt ends if they are not committed.
     async fn write(
         &mut self,
-        cluster: ClusterId,
         writes: &[Write],
         routes: &[Route],
     ) -> (Landing, Stop) {
@@ -216,7 +238,7 @@ impl Client {
                 return (Landing::Unknown, Stop::Cancelled);
             }
             self.task.sleep(PATIENCE_MS).await;
-            faulty.into_iter().for_each(|route| self.give_up_on(cluster, route));
+            faulty.into_iter().for_each(|route| self.give_up_on(route));
             return (Landing::Unknown, Stop::Failed);
         }
         let mut landing = Landing::Landed;
@@ -226,7 +248,7 @@ impl Client {
                 landing = Landing::Dropped;
             }
             if !self.task.world().oracle.regions.contains_key(&route.region) {
-                self.give_up_on(cluster, route);
+                self.give_up_on(route);
             }
         }
         (landing, Stop::Failed)
@@ -277,6 +299,7 @@ impl Client {
     /// Whether the key was there. No version before `oldest` may be read.
     async fn try_get(&mut self, key: u64, oldest: u64) -> Result<bool, Stop> {
         let Located { cluster, found, routes } = self.locate(key).await;
+        self.cluster = Some(cluster);
         let Found::At(location) = &found[0] else { return Ok(false) };
         self.maybe_stall().await;
         let (mut placements, avoided) = (location.placements.clone(), self.avoided());
@@ -295,7 +318,7 @@ impl Client {
         let arrives =
             link == LinkState::Healthy || link == LinkState::Slow && placements.len() == 1;
         let Some(cells) = cells.filter(|_| arrives) else {
-            self.give_up_on(cluster, route);
+            self.give_up_on(route);
             return Err(Stop::Failed);
         };
         let replicas = vec![(location.slot, placement.replica)];

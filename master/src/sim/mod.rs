@@ -51,6 +51,8 @@ enum Bug {
     ReplyBeforeCommit,
     /// A master that once ran the new release is always taken to support it.
     StaleVersion,
+    /// A client that is cut off from a store is believed as if it were most hosts.
+    OneClientCondemns,
     /// Bytes between masters are changed. Nothing is promised then, except that nobody panics.
     GarbledMessages,
 }
@@ -137,6 +139,7 @@ fn planted_bugs_are_caught() {
         (Bug::NoConfirm, "wrong bytes"),
         (Bug::ReplyBeforeCommit, "acknowledged"),
         (Bug::StaleVersion, "raised without"),
+        (Bug::OneClientCondemns, "was healthy"),
     ] {
         let shows = |seed: &u64| run(*seed, Some(bug)).is_err_and(|it| it.contains(symptom));
         let seed = (0..1000).find(shows).unwrap_or_else(|| panic!("no seed catches {bug:?}"));
