@@ -15,12 +15,12 @@ mod ops;
 mod options;
 mod session;
 
-pub use api::{Admin, AsyncClient, Client};
+pub use api::{Admin, AsyncClient, Client, Watch, WatchOptions};
 pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{
-    BadLink, ClusterStatus, FailingDisk, Listed, MasterRole, MasterStatus, NamespaceStatus,
-    ObjectInfo, ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
+    BadLink, Change, ClusterStatus, Event, FailingDisk, Listed, MasterRole, MasterStatus,
+    NamespaceStatus, ObjectInfo, ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
 pub use ops::get::{Fetched, Get};

@@ -7,11 +7,11 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 /// The kinds of request whose times are kept apart.
 const OPERATIONS: [&str; 6] = ["reserve", "commit", "edit", "locate", "confirm", "other"];
 
-/// A request's place in [`Timings::by_operation`]. A store's poll waits on purpose and a view is a
-/// ping, so neither has one.
+/// A request's place in [`Timings::by_operation`]. Polls and watches wait on purpose and a view is
+/// a ping, so they have none.
 pub(crate) fn operation(request: &Request) -> Option<usize> {
     match request {
-        Request::View | Request::Poll(_) => None,
+        Request::View | Request::Poll(_) | Request::Watch(_) => None,
         Request::Reserve(_) => Some(0),
         Request::Commit(_) => Some(1),
         Request::Edit(_) => Some(2),

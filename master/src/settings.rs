@@ -50,6 +50,8 @@ pub struct Settings {
     /// Whether a lookup or commit is answered before its effect on holds and on the eviction order
     /// is worked out. It lowers latency, and changes no result.
     pub defer_bookkeeping: bool,
+    /// The memory for recent events. A watcher that is further behind must start again.
+    pub event_backlog_bytes: usize,
     /// The highest cluster version that this master reports and accepts, if that is to be lower
     /// than its release supports. It keeps a rollback to an older release possible.
     pub max_cluster_version: Option<NonZeroU16>,
@@ -74,6 +76,7 @@ impl Default for Settings {
             hold_share: 0.5,
             repair_bytes_per_second: 512 << 20,
             defer_bookkeeping: true,
+            event_backlog_bytes: 32 << 20,
             max_cluster_version: None,
         }
     }

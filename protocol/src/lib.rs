@@ -19,6 +19,7 @@ mod place;
 mod read;
 mod status;
 mod store;
+mod watch;
 mod write;
 
 pub use admin::*;
@@ -33,4 +34,5 @@ pub use place::*;
 pub use read::*;
 pub use status::*;
 pub use store::*;
+pub use watch::*;
 pub use write::*;

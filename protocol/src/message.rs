@@ -6,10 +6,10 @@ use kvmesh_wire::{ClusterId, Epoch};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Absence, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined, KeepEpoch, Keys,
-    LinkReport, List, Locate, Located, MasterId, Member, MemberChange, NamespaceChange,
-    NamespaceStatus, ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve, Reserved, Return,
-    Status, StoreChange, StoreId, Traffic,
+    Absence, Changes, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined,
+    KeepEpoch, Keys, LinkReport, List, Locate, Located, MasterId, Member, MemberChange,
+    NamespaceChange, NamespaceStatus, ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve,
+    Reserved, Return, Status, StoreChange, StoreId, Traffic, Watch,
 };
 
 /// What a client or store asks. Any request may be sent twice, to the same master or another.
@@ -82,6 +82,8 @@ pub enum Request {
     KeepEpochs(Vec<KeepEpoch>),
     /// Answered by [`Response::Flags`].
     Links(LinkReport),
+    /// Answered by [`Response::Changes`].
+    Watch(Watch),
 }
 
 impl Request {
@@ -145,6 +147,8 @@ pub enum Response {
     Joined(Joined),
     /// Work for a store.
     Orders(Vec<Order>),
+    /// What a watcher has yet to hear.
+    Changes(Box<Changes>),
 }
 
 /// A frame to a master.

@@ -14,6 +14,7 @@ from kvmesh._client import Client
 from kvmesh._cluster import LocalCluster, embedded
 from kvmesh._native import HAS_RDMA, VERSION, Lookup, Pieces
 from kvmesh._results import CallMetrics, Metrics, ObjectInfo, Replica, Results
+from kvmesh._watch import Event, Watch
 from kvmesh.errors import (
     BufferTooSmallError,
     BusyError,
@@ -44,6 +45,7 @@ __all__ = [
     "Client",
     "ClosedError",
     "DeniedError",
+    "Event",
     "HeldError",
     "InvalidError",
     "KvmeshError",
@@ -61,6 +63,7 @@ __all__ = [
     "TimedOutError",
     "TransferError",
     "UnavailableError",
+    "Watch",
     "embedded",
     "transfer",
 ]

@@ -63,6 +63,7 @@ class AsyncClient:
     stat = _awaitable(Client.stat)
     stat_many = _awaitable(Client.stat_many)
     keys = _awaitable(Client.keys)
+    prefix_by_host = _awaitable(Client.prefix_by_host)
     remove = _awaitable(Client.remove)
     remove_many = _awaitable(Client.remove_many)
     pin = _awaitable(Client.pin)

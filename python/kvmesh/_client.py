@@ -10,6 +10,7 @@ from kvmesh._lifetime import Closable, close_at_exit
 from kvmesh._memory import Batch, Integers, Scattered
 from kvmesh._results import CallMetrics, Metrics, Moved, ObjectInfo, Replica, Results
 from kvmesh._settings import Duration, Settings, Size, duration, texts
+from kvmesh._watch import Watch
 from kvmesh.errors import InvalidError, NotFoundError
 
 Pin: TypeAlias = Literal["none", "soft", "hard"]
@@ -81,6 +82,11 @@ class Client(Closable):
     def namespace(self) -> str:
         """The namespace of this handle's keys."""
         return self._core.namespace
+
+    @property
+    def host(self) -> str:
+        """The name of this client's host, as stores on it would report it."""
+        return self._core.host
 
     @property
     def store_address(self) -> str | None:
@@ -173,6 +179,18 @@ class Client(Closable):
     def keys(self, prefix: str = "") -> list[str]:
         """List the keys that start with `prefix`, in no particular order."""
         return self._core.keys(prefix)
+
+    def prefix_by_host(self, keys: Sequence[str]) -> dict[str, int]:
+        """Say how many keys, from the first, each host has in any tier. This neither holds them
+        nor counts as using them."""
+        return self._core.prefix_by_host(keys)
+
+    def watch(
+        self, host: str | None = None, *, existing: bool = False, all_namespaces: bool = False
+    ) -> Watch:
+        """Follow what is stored and removed from now on, on every host or on one. With `existing`,
+        report what is already stored too, and again after each `lagged`."""
+        return Watch(self._core.watch(host, all_namespaces, existing), self)
 
     def remove(self, key: str) -> bool:
         """Remove an object, and say whether there was one."""

@@ -1,9 +1,9 @@
 //! The store's client. `kvmesh.Client` gives these calls their defaults and their types.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use kvmesh::{Cancel, Get, Put, PutOptions, Source, Target};
+use kvmesh::{Cancel, Get, Put, PutOptions, Source, Target, WatchOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyBytes;
@@ -15,6 +15,7 @@ use crate::pieces::Pieces;
 use crate::report::{self, Outcome, Stat, Totals, outcome, parse_pin};
 use crate::settings::Settings;
 use crate::view::Value;
+use crate::watch::Watch;
 
 type Keys = Vec<PyBackedStr>;
 /// Replicas, replace, pin, time to live, and where the first copy goes.
@@ -104,6 +105,11 @@ impl Client {
     #[getter]
     fn namespace(&self) -> &str {
         self.inner.namespace()
+    }
+
+    #[getter]
+    fn host(&self) -> &str {
+        self.inner.host()
     }
 
     fn put<'py>(
@@ -199,6 +205,24 @@ impl Client {
     fn keys(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
         let list = |client: kvmesh::Client| client.list(prefix).map(|it| Ok(it?.key)).collect();
         self.call::<kvmesh::Result<_>>(py, list)?.map_err(from_store)
+    }
+
+    fn prefix_by_host(&self, py: Python<'_>, keys: Keys) -> PyResult<BTreeMap<String, usize>> {
+        self.call(py, |client| client.prefix_by_host(&keys))?.map_err(from_store)
+    }
+
+    fn watch(
+        &self,
+        py: Python<'_>,
+        host: Option<String>,
+        all_namespaces: bool,
+        existing: bool,
+    ) -> PyResult<Watch> {
+        let mut options = WatchOptions::default();
+        (options.host, options.all_namespaces, options.existing) = (host, all_namespaces, existing);
+        // Not through `call`: the watch would keep that call's `Cancel`, which swallows Ctrl-C.
+        let client = self.inner.clone();
+        on_thread(py, move || client.watch(&options))?.map(Watch::from).map_err(from_store)
     }
 
     fn remove<'py>(&self, py: Python<'py>, keys: Keys, held: bool) -> PyResult<Outcome<'py, bool>> {

@@ -18,6 +18,7 @@ mod report;
 mod settings;
 mod table;
 mod view;
+mod watch;
 
 use std::ffi::OsString;
 
@@ -42,6 +43,7 @@ mod native {
         pieces::Pieces,
         settings::{duration, size, switch},
         view::Value,
+        watch::Watch,
     };
 
     #[pymodule_export]

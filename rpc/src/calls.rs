@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvmesh_protocol::{Call, Poll, Refusal, Reply, Request, Response, View};
+use kvmesh_protocol::{Call, Poll, Refusal, Reply, Request, Response, View, Watch};
 use kvmesh_wire::{codec, frame};
 
 use crate::error::{Answer, RpcError};
@@ -73,7 +73,7 @@ impl Calls {
             self.finished.push((done, Err(Refusal::Busy(reason).into())));
             return self.last_id;
         }
-        let usual_wait = if is_long_poll(&request) { Poll::LONGEST_WAIT } else { OVERDUE_AFTER };
+        let usual_wait = long_poll_wait(&request).unwrap_or(OVERDUE_AFTER);
         // A call that times out sooner than that must still trigger a ping.
         let overdue_at = deadline.min(now + usual_wait);
         let call =
@@ -170,7 +170,7 @@ impl Calls {
         let call = self.open.get(&id);
         let waited = |call: &OpenCall| Some(now - call.first_sent_at?);
         // A long poll waits on purpose, and a resent call has waited for an earlier leader.
-        let timed = call.filter(|call| !call.resent && !is_long_poll(&call.request));
+        let timed = call.filter(|call| !call.resent && long_poll_wait(&call.request).is_none());
         leader.detector.note_answer(now, timed.and_then(waited).unwrap_or_default());
         let may_be_forgotten =
             call.filter(|call| call.resent).and_then(waited) >= Some(ANSWERS_KEPT_FOR);
@@ -241,8 +241,13 @@ impl Calls {
     }
 }
 
-fn is_long_poll(request: &Request) -> bool {
-    matches!(request, Request::Poll(poll) if poll.reports.is_empty())
+/// How long the leader may keep a request unanswered on purpose.
+fn long_poll_wait(request: &Request) -> Option<Duration> {
+    match request {
+        Request::Poll(poll) if poll.reports.is_empty() => Some(Poll::LONGEST_WAIT),
+        Request::Watch(_) => Some(Watch::LONGEST_WAIT),
+        _ => None,
+    }
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::admin::{doctor, health, member, namespace, node, status, top};
-use super::objects::{get, ls, pin, put, rm, stat};
+use super::objects::{get, ls, pin, put, rm, stat, watch};
 use super::serve::{master, store, up};
 use super::support::logs::{self, LogFormat};
 use super::support::output::ClosedPipe;
@@ -60,6 +60,8 @@ enum Command {
     Ls(ls::Args),
     /// Show an object's replicas and pin, or why it is missing
     Stat(stat::Args),
+    /// Print each object that is stored or removed, as a line of JSON
+    Watch(watch::Args),
     /// Set how firmly objects resist eviction
     Pin(pin::PinArgs),
     /// Set or lift the time that objects have left
@@ -100,6 +102,7 @@ impl Command {
             Self::Rm(args) => rm::run(args),
             Self::Ls(args) => ls::run(args),
             Self::Stat(args) => stat::run(args),
+            Self::Watch(args) => watch::run(args),
             Self::Pin(args) => pin::pin(args),
             Self::Expire(args) => pin::expire(args),
             Self::Status(args) => status::run(args),

@@ -3,7 +3,10 @@
 mod admin;
 mod asynchronous;
 mod blocking;
+mod events;
+mod watch;
 
 pub use admin::Admin;
 pub use asynchronous::AsyncClient;
 pub use blocking::Client;
+pub use watch::{Watch, WatchOptions};

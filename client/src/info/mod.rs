@@ -4,10 +4,12 @@
 //! that is not `#[non_exhaustive]` never changes, because callers may construct or match it.
 
 mod cluster;
+mod event;
 mod object;
 
 pub use cluster::{
     BadLink, ClusterStatus, FailingDisk, MasterRole, MasterStatus, NamespaceStatus, Status,
     StoreState, StoreStatus, TierUsage,
 };
+pub use event::{Change, Event};
 pub use object::{Listed, ObjectInfo, ReplicaInfo};

@@ -5,6 +5,7 @@
 //! every master that applies the same log has the same catalog.
 
 mod absences;
+pub mod backlog;
 mod error;
 mod free_space;
 mod marks;

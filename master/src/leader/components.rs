@@ -11,6 +11,7 @@ use super::recency::Recency;
 use super::reclaim::Reclaimer;
 use super::repair::{Movers, Repair};
 use super::tiering::Tiering;
+use super::watches::Watches;
 use super::writers::Writers;
 use crate::catalog::{Availability, Mark};
 use crate::eviction::Slot;
@@ -45,6 +46,7 @@ pub struct Components {
     pub tiering: Tiering,
     pub repair: Repair,
     pub gc: Gc,
+    pub watches: Watches,
     /// A lookup that is answered but not yet recorded. The next call records it first.
     pub deferred_lookup: Option<Lookup>,
 }

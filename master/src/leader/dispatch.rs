@@ -111,6 +111,7 @@ impl Leader {
                 stores::remove_lost(cx, parts);
                 parts.orders.expire(cx);
                 parts.gc.review_namespaces(cx);
+                parts.watches.wake(cx);
                 parts.tiering.expire(cx);
             }
             let has_more = parts.holds.expire_step(cx) | parts.gc.step(cx, &mut parts.reclaimer);
@@ -119,7 +120,7 @@ impl Leader {
             has_more | repair.step(cx, &mut movers)
         });
         self.timers_due = timers_due;
-        has_more
+        has_more || self.parts.watches.has_due()
     }
 
     pub fn store_disconnected(
@@ -151,11 +152,12 @@ impl Leader {
         self.call(catalog, now, |_, _| {});
     }
 
-    pub fn take_entry(&mut self, catalog: &Catalog) -> Option<Vec<u8>> {
-        self.output.take_entry(catalog.version())
+    pub fn take_entry(&mut self, catalog: &mut Catalog) -> Option<Vec<u8>> {
+        self.output.take_entry(catalog)
     }
 
-    pub fn take_answers(&mut self) -> Vec<Answer> {
+    pub fn take_answers(&mut self, catalog: &Catalog) -> Vec<Answer> {
+        self.parts.watches.answer(catalog, self.cluster, &mut self.output);
         self.output.take_answers()
     }
 
@@ -195,12 +197,12 @@ impl Leader {
         }
         parts.tiering.rebalance(cx, &mut parts.reclaimer);
         parts.orders.send(cx);
-        cx.output.end_call(cx.catalog.version());
+        cx.output.end_call(cx.catalog);
         result
     }
 }
 
-/// Runs a request's handler, and says what its answer must wait for. A poll is answered later.
+/// Runs a request's handler, and says what its answer must wait for. A long poll is answered later.
 fn route(
     cx: &mut Context,
     parts: &mut Components,
@@ -245,6 +247,7 @@ fn route(
             disk_faults::note(cx, poll);
             return Ok(None);
         }
+        Request::Watch(watch) => return parts.watches.add(cx, id, watch).map(|()| None),
         Request::CheckDisk(check) => (polls::check_disk(cx, check), Replicated),
         Request::Leave(store) => (stores::leave(cx, parts, *store), Replicated),
         Request::Return(request) => (stores::come_back(cx, parts, request), Replicated),

@@ -22,6 +22,7 @@ mod requests;
 mod routes;
 mod stats;
 mod tiering;
+mod watches;
 mod writers;
 
 pub use self::dispatch::{Leader, Now};

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use kvmesh_protocol::Response;
 
 use crate::catalog::record::Record;
-use crate::catalog::{ClusterVersion, ListEncoder};
+use crate::catalog::{Catalog, ListEncoder};
 
 /// Identifies a request from its arrival until it is answered.
 pub type RequestId = u64;
@@ -57,9 +57,17 @@ impl Output {
     }
 
     /// Entries are closed only between calls, so that one request's records commit together.
-    pub fn end_call(&mut self, version: ClusterVersion) {
+    pub fn end_call(&mut self, catalog: &mut Catalog) {
         if self.records.is_full() {
-            self.entries.push_back(self.records.take(version));
+            self.close_entry(catalog);
+        }
+    }
+
+    /// Closes the open entry, if there is one.
+    fn close_entry(&mut self, catalog: &mut Catalog) {
+        if !self.records.is_empty() {
+            self.entries.push_back(self.records.take(catalog.version()));
+            catalog.backlog_mut().end_entry();
         }
     }
 
@@ -78,9 +86,9 @@ impl Output {
         self.answers.push(Answer { request_id, response, wait_for });
     }
 
-    pub fn take_entry(&mut self, version: ClusterVersion) -> Option<Vec<u8>> {
-        let open = || (!self.records.is_empty()).then(|| self.records.take(version));
-        self.entries.pop_front().or_else(open)
+    pub fn take_entry(&mut self, catalog: &mut Catalog) -> Option<Vec<u8>> {
+        self.close_entry(catalog);
+        self.entries.pop_front()
     }
 
     pub fn take_answers(&mut self) -> Vec<Answer> {

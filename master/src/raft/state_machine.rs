@@ -17,12 +17,12 @@ pub(super) const STEP_BYTES: u64 = 512 << 10;
 
 /// Applies a committed entry that this state did not decide.
 pub(crate) fn apply_entry(state: &mut State, entry: &Entry) -> Result<(), MasterError> {
-    match Label::of(entry)? {
-        Some(Label::Decided { term }) if term == entry.term => {
-            state.apply(&entry.data).map_err(MasterError::unreadable)
-        }
-        _ => Ok(()),
+    state.reach(entry.index.saturating_sub(1));
+    if matches!(Label::of(entry)?, Some(Label::Decided { term }) if term == entry.term) {
+        state.apply(&entry.data).map_err(MasterError::unreadable)?;
     }
+    state.reach(entry.index);
+    Ok(())
 }
 
 pub(super) struct StateMachine {
@@ -85,6 +85,7 @@ impl StateMachine {
     /// The leader has proposed an entry that the state already reflects.
     pub fn on_proposed(&mut self, index: u64, term: u64) {
         (self.index, self.term) = (index, term);
+        self.state.iter_mut().for_each(|state| state.reach(index));
     }
 
     /// All that the state reflects has committed. Returns whether that includes a new cluster id

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use kvmesh_protocol::wire::{ClusterId, Incarnation};
 use kvmesh_protocol::{
-    Commit, Confirm, Edit, EditKeys, Found, Grant, Keys, Landing, LinkFault, LinkReport, Locate, Located, NewObject,
-    Parent, Pin, Purpose, PutTerms, Request, Reserve, Reserved, Response, Route, StoreId,
-    StoreState,
+    Commit, Confirm, Edit, EditKeys, Found, Grant, Keys, Landing, LinkFault, LinkReport, Locate,
+    Located, NewObject, Parent, Pin, Purpose, PutTerms, Request, Reserve, Reserved, Response,
+    Route, StoreId, StoreState,
 };
 
 use super::host::WRITER_TIMEOUT_MS;
@@ -49,7 +49,7 @@ pub async fn run(task: Task) {
         first
     };
     let (writer, avoided) = Default::default();
- let mut client = Client { task, writer, cluster: None, avoided, reported: None };
+    let mut client = Client { task, writer, cluster: None, avoided, reported: None };
     while client.task.in_fault_phase() {
         let task = &client.task;
         let own = first_own + task.random(0..KEYS).min(task.random(0..KEYS));
@@ -221,11 +221,7 @@ impl Client {
     }
 
     /// Returns what became of the bytes, and how the attempt ends if they are not committed.
-    async fn write(
-        &mut self,
-        writes: &[Write],
-        routes: &[Route],
-    ) -> (Landing, Stop) {
+    async fn write(&mut self, writes: &[Write], routes: &[Route]) -> (Landing, Stop) {
         writes.iter().for_each(|write| self.task.world().oracle.begin_write(write));
         self.maybe_stall().await;
         let is_cancelled = self.task.in_fault_phase() && self.task.one_in(30);

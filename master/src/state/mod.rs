@@ -30,7 +30,12 @@ fn empty_catalog(settings: &Settings) -> Catalog {
 impl State {
     /// The state of an empty log.
     pub fn new(settings: Settings) -> Self {
-        Self { catalog: empty_catalog(&settings), settings, leader: None }
+        Self::of(empty_catalog(&settings), settings)
+    }
+
+    fn of(mut catalog: Catalog, settings: Settings) -> Self {
+        catalog.start_backlog(settings.event_backlog_bytes);
+        Self { catalog, settings, leader: None }
     }
 
     /// The cluster's id, once the log has one.
@@ -46,6 +51,12 @@ impl State {
     /// Applies a committed entry that this state did not decide itself.
     pub fn apply(&mut self, entry: &[u8]) -> Result<(), CatalogError> {
         self.catalog.apply_entry(entry)
+    }
+
+    /// Says that the state reflects the log up to `index`. It counts only the entries that hold
+    /// records itself, and numbers watchers' events by that count.
+    pub fn reach(&mut self, index: u64) {
+        self.catalog.backlog_mut().reach(index);
     }
 
     /// Applies a leader's [`State::take_recency`].
@@ -138,12 +149,12 @@ impl State {
 
     /// The next log entry, whose records are already applied. Call it until it returns `None`.
     pub fn take_entry(&mut self) -> Option<Vec<u8>> {
-        self.leader.as_mut()?.take_entry(&self.catalog)
+        self.leader.as_mut()?.take_entry(&mut self.catalog)
     }
 
     /// The answers decided since the last call. Take the entries first.
     pub fn take_answers(&mut self) -> Vec<Answer> {
-        self.leader.as_mut().map(Leader::take_answers).unwrap_or_default()
+        self.leader.as_mut().map(|it| it.take_answers(&self.catalog)).unwrap_or_default()
     }
 
     /// The uses of objects since the last call, for followers. Any batch may be lost.
@@ -171,6 +182,6 @@ impl Loader {
 
     /// The state, if every chunk has come.
     pub fn finish(self) -> Result<State, CatalogError> {
-        Ok(State { catalog: self.catalog.finish()?, settings: self.settings, leader: None })
+        Ok(State::of(self.catalog.finish()?, self.settings))
     }
 }

@@ -6,3 +6,4 @@ pub mod pin;
 pub mod put;
 pub mod rm;
 pub mod stat;
+pub mod watch;

@@ -71,6 +71,9 @@ pub struct CatalogArgs {
     /// How much log to write before a snapshot replaces it [default: 64MiB]
     #[arg(long, env = "KVMESH_SNAPSHOT_EVERY", value_name = "SIZE", help_heading = "Tuning")]
     snapshot_every: Option<Size>,
+    /// The memory for recent events, which lets watchers catch up [default: 32MiB]
+    #[arg(long, env = "KVMESH_EVENT_BACKLOG", value_name = "SIZE", help_heading = "Tuning")]
+    event_backlog: Option<Size>,
     /// Which objects leave first
     #[arg(long, env = "KVMESH_EVICTION", value_name = "POLICY", default_value = "default")]
     #[arg(ignore_case = true, help_heading = "Tuning")]
@@ -129,6 +132,13 @@ impl CatalogArgs {
             Eviction::Default => EvictionPolicy::Default,
             Eviction::Lru => EvictionPolicy::Lru,
         };
+        match self.event_backlog {
+            Some(Size(0)) => {
+                return Err(usage("--event-backlog 0 would lose every event; raise it"));
+            }
+            Some(Size(bytes)) => settings.event_backlog_bytes = bytes as usize,
+            None => {}
+        }
         match self.repair_rate {
             Some(Size(0)) => return Err(usage("--repair-rate 0 would stop repair; raise it")),
             Some(Size(bytes)) => settings.repair_bytes_per_second = bytes,

@@ -4,6 +4,7 @@
 mod audit;
 mod away;
 mod copies;
+mod events;
 mod objects;
 pub mod snapshot;
 mod stores;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::absences::Absences;
+use super::backlog::Backlog;
 use super::error::{CatalogError, need, require};
 use super::marks::Mark;
 use super::namespaces::Namespaces;
@@ -80,6 +82,7 @@ pub struct Catalog {
     marks: Paged<Mark>,
     held_bytes: u64,
     discarded: Vec<(MediumId, ReplicaId)>,
+    backlog: Backlog,
 }
 
 impl Catalog {
@@ -112,6 +115,7 @@ impl Catalog {
             marks: Paged::default(),
             held_bytes: 0,
             discarded: Vec::new(),
+            backlog: Backlog::default(),
         }
     }
 
@@ -122,6 +126,7 @@ impl Catalog {
         self.evictor();
         // Only a leader tells stores what to discard.
         self.discarded.clear();
+        self.backlog.end_entry();
         require(version == self.version, "an entry's format is not the cluster version")
     }
 
@@ -129,7 +134,7 @@ impl Catalog {
     pub fn apply(&mut self, record: Record, space: Space) -> Result<(), CatalogError> {
         // The deferred objects must reach the evictor before a record can change them.
         self.evictor();
-        let min_version = record.min_version();
+        let (min_version, topology) = (record.min_version(), self.topology);
         match record {
             Record::Founded { cluster, version } => {
                 require(*self.cluster.get_or_insert(cluster) == cluster, "it mixes two clusters")?;
@@ -187,6 +192,9 @@ impl Catalog {
                 self.end_copy(store, replica, kept.then_some(checksum))
             }
         }?;
+        if self.topology != topology {
+            self.note_media();
+        }
         // Checked afterwards, so that the record which raises the version passes too.
         require(min_version <= self.version, "a record is newer than the cluster version")
     }

@@ -100,6 +100,7 @@ impl Catalog {
         require(object.replicas.iter().next().is_some(), "an object has no replica")?;
         self.objects.insert(slot, hash, key, object)?;
         self.tally(slot, Sign::Plus);
+        self.note_stored(slot, None);
         Ok(())
     }
 
@@ -128,6 +129,7 @@ impl Catalog {
     pub(super) fn drop_object(&mut self, slot: Slot, why: Absence) -> Result<(), CatalogError> {
         let (key, object) = need(self.objects.entry(slot), VACANT)?;
         let hash = self.namespaces[object.namespace].hasher.hash(key);
+        self.note_removed(slot, None);
         self.tally(slot, Sign::Minus);
         let object = self.objects.remove(slot, hash);
         for replica in object.replicas.iter() {
@@ -155,8 +157,11 @@ impl Catalog {
         let namespace = object.namespace;
         self.evictor().placed(slot, namespace, replica.medium.get());
         self.index_on_disk(&replica, slot);
+        let medium = replica.medium;
         replicas.push(replica);
-        self.change(slot, |object| object.replicas = replicas.into())
+        self.change(slot, |object| object.replicas = replicas.into())?;
+        self.note_stored(slot, Some(medium));
+        Ok(())
     }
 
     pub(super) fn drop_replica(
@@ -169,6 +174,7 @@ impl Catalog {
         let at = replicas.iter().position(|replica| replica.medium == medium);
         let replica = replicas.remove(need(at, "a replica is unknown")?);
         require(!replicas.is_empty(), "an object has no replica")?;
+        self.note_removed(slot, Some(medium));
         self.release(&replica, size);
         self.evictor().unplaced(slot, medium.get());
         self.change(slot, |object| object.replicas = replicas.into())

@@ -3,6 +3,7 @@
 mod allocator;
 mod away;
 mod cluster;
+mod events;
 mod formats;
 mod healing;
 mod namespaces;

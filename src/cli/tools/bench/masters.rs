@@ -8,6 +8,7 @@ use rustix::process::Signal;
 
 use super::pages::{KIB, Pages};
 use super::report::{Report, Unit};
+use super::watchers::watched;
 use super::workload::{Shape, Workload};
 use crate::cli::support::children::ChildCluster;
 use crate::cli::support::output::progress;
@@ -15,6 +16,7 @@ use crate::{Client, Transport};
 
 const SMALL_KEYS: usize = 16_384;
 const SMALL: Shape = Shape::whole(4 * KIB, 128).measured_in(Unit::KeysPerSecond);
+const WATCHERS: usize = 10;
 const IDLE_FOR: Duration = Duration::from_secs(3);
 /// How long a writer runs before the fault, and after it.
 const WRITING_FOR: Duration = Duration::from_millis(150);
@@ -31,10 +33,16 @@ pub fn measure(rounds: u32, report: &mut Report) -> Result<()> {
     let pages = || Pages::host(SMALL_KEYS * 4 * KIB);
     let mut workload = Workload::new(pages()?, pages()?);
     workload.round(&client, &SMALL)?;
+    let watchers = (0..WATCHERS).map(|_| cluster.connect()).collect::<Result<Vec<_>>>()?;
     for _ in 0..rounds {
         let case = format!("3 masters, {}", workload.describe(&SMALL));
         report.add(&case, Some(Transport::Shm), SMALL.unit, workload.round(&client, &SMALL)?, None);
+        // In turn with the plain rounds, so that a drift in the disk's speed affects both alike.
+        let figures = watched(&watchers, SMALL_KEYS, || workload.round(&client, &SMALL))?;
+        let case = format!("{case}, {WATCHERS} watchers");
+        report.add(&case, Some(Transport::Shm), SMALL.unit, figures, None);
     }
+    drop(watchers);
     report.note("3 masters and a store, idle", Unit::PercentOfACore, idle_cost(&cluster)?);
     drop((client, cluster));
     bar.inc(1);

@@ -7,6 +7,7 @@ mod limits;
 mod masters;
 mod pages;
 mod report;
+mod watchers;
 mod workload;
 
 use std::time::Duration;
