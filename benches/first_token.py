@@ -50,6 +50,19 @@ Figures = dict[str, dict[str, list[float]]]
 """Times in milliseconds, by length of prompt and by kind of request."""
 
 
+def kvmesh_transfer(processes: Processes, pool_bytes: int) -> dict[str, Any]:
+    """Start a master and a store, and return the `kv_transfer_config` for them."""
+    master = processes.kvmesh_master(sys.executable)
+    processes.spawn([*KVMESH, "store", "--master", master, "--memory", pool_bytes])
+    return {
+        "kv_connector": "KvmeshConnector",
+        "kv_connector_module_path": "kvmesh.connectors.vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"master": master},
+    }
+
+
 def start_pool(way: str, processes: Processes, folder: Path) -> tuple[Any, dict[str, str]]:
     """Start what a way needs, and return its `kv_transfer_config` and its variables."""
     if way == "none":
@@ -70,12 +83,8 @@ def start_pool(way: str, processes: Processes, folder: Path) -> tuple[Any, dict[
         (path := folder / "mooncake-settings.json").write_text(json.dumps(store))
         variables = PATHS["shm"].mooncake_variables | {"MOONCAKE_CONFIG_PATH": str(path)}
         return settings | {"kv_connector": "MooncakeStoreConnector"}, variables
-    master = processes.kvmesh_master(sys.executable)
-    processes.spawn([*KVMESH, "store", "--master", master, "--memory", POOL_BYTES])
-    settings["kv_connector"] = "KvmeshConnector"
-    settings["kv_connector_module_path"] = "kvmesh.connectors.vllm"
-    settings["kv_connector_extra_config"] = {"master": master}
-    return settings, {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(way == "kvmesh"))}
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(way == "kvmesh"))}
+    return kvmesh_transfer(processes, POOL_BYTES), variables
 
 
 def measure(way: str, options: argparse.Namespace, folder: Path) -> Figures:

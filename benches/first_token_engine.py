@@ -24,6 +24,14 @@ LLAMA_8B = {
     "vocab_size": 128_256,
     "max_position_embeddings": 131_072,
 }
+TINY = LLAMA_8B | {
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 2000,
+}
 KV_BYTES_PER_TOKEN = 128 << 10
 CHUNK_TOKENS = 8192
 WARM_REQUESTS_PER_ROUND = 2
@@ -42,14 +50,19 @@ def overwrite_cache(model: Any) -> None:
     """Make sure that the right KV can come only from outside the GPU."""
     for layer in model.model.layers:
         layer.self_attn.attn.kv_cache.fill_(1)
-    torch.cuda.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 class Engine:
     """An `LLM` that times its requests."""
 
-    def __init__(self, options: dict[str, Any], longest: int, folder: str) -> None:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+    def __init__(
+        self, options: dict[str, Any], longest: int, folder: str, tiny: bool = False
+    ) -> None:
+        shape: dict[str, Any] = TINY if tiny else LLAMA_8B
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        self._vocabulary = range(1000, min(100_000, shape["vocab_size"]))
         transfer = options.pop("kv_transfer_config")
         defaults = {
             "load_format": "dummy",
@@ -69,16 +82,22 @@ class Engine:
 
     def prompt(self, tokens: int) -> list[int]:
         """A prompt that shares no block with any other."""
-        return self._random.choices(range(1000, 100_000), k=tokens)
+        return self._random.choices(self._vocabulary, k=tokens)
+
+    def answer(self, prompt: list[int], params: object = None) -> tuple[int, dict[int, float], Any]:
+        """Return the cached tokens, the likeliest next ones, and any `kv_transfer_params`."""
+        sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=5, detokenize=False)
+        if params is not None:
+            sampling.extra_args = {"kv_transfer_params": params}
+        [output] = self._llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+        likeliest = {token: it.logprob for token, it in output.outputs[0].logprobs[0].items()}
+        return output.num_cached_tokens, likeliest, output.kv_transfer_params
 
     def first_token(self, prompt: list[int]) -> tuple[float, object]:
         """Return the milliseconds, and what must be equal among hits."""
-        sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=5, detokenize=False)
         started = time.perf_counter()
-        [output] = self._llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
-        elapsed = time.perf_counter() - started
-        likeliest = {token: it.logprob for token, it in output.outputs[0].logprobs[0].items()}
-        return 1e3 * elapsed, (output.num_cached_tokens, likeliest)
+        answer = self.answer(prompt)
+        return 1e3 * (time.perf_counter() - started), answer
 
     def forget(self) -> None:
         """Wait for the saves, and empty the GPU's cache."""

@@ -63,12 +63,12 @@ def pause(process):
 class Processes:
     """A master and a store, each in a process of its own."""
 
-    def __init__(self, memory="64MiB"):
+    def __init__(self, memory="64MiB", *store_flags):
         self.address = free_address()
         self._children = []
         self._arguments = {
             "master": ["--listen", self.address],
-            "store": ["--master", self.address, "--memory", memory],
+            "store": ["--master", self.address, "--memory", memory, *store_flags],
         }
         self.master, self.store = self._start("master"), self._start("store")
 

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 from kvmesh._client import Client
@@ -34,6 +34,7 @@ MAX_KEYS_PER_CALL = 131_072
 
 _DEFAULT_TIMEOUT = "10s"
 _DEFAULT_LOOKUP_TIMEOUT = "1s"
+_DEFAULT_HOLD = "10s"
 _PROBE_PAUSE_SECONDS = 0.2
 _QUIET_SECONDS = 5.0
 # A namespace's facts are an object like any other, so they are stored again now and then.
@@ -45,12 +46,13 @@ _FORMAT = 2
 class Cache:
     """A connector's connection. While no master answers, lookups and saves fail at once."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        """Raise for wrong settings or a wrong token, but not for a master that is down."""
-        if unknown := sorted(set(settings) - SETTINGS):
-            known = ", ".join(sorted(SETTINGS))
+    def __init__(self, settings: Mapping[str, Any], others: Set[str] = frozenset()) -> None:
+        """Raise for wrong settings or a wrong token, but not for a master that is down. `others`
+        names the settings that the connector reads for itself."""
+        if unknown := sorted(set(settings) - SETTINGS - others):
+            known = ", ".join(sorted(SETTINGS | others))
             raise InvalidError(f"{unknown[0]!r} is not a kvmesh setting; choose from {known}")
-        given = dict(settings)
+        given = {name: value for name, value in settings.items() if name not in others}
         replicas = str(given.pop("replicas", 1))
         if not replicas.isdecimal() or int(replicas) == 0:
             raise InvalidError(f"replicas: {replicas!r} is not a number of copies")
@@ -65,6 +67,9 @@ class Cache:
         assert lookup_timeout is not None
         self.lookup_seconds = lookup_timeout.total_seconds()
         given.setdefault("timeout", os.environ.get("KVMESH_TIMEOUT") or _DEFAULT_TIMEOUT)
+        hold = duration("hold", given.get("hold") or os.environ.get("KVMESH_HOLD") or _DEFAULT_HOLD)
+        assert hold is not None
+        self.hold_seconds = hold.total_seconds()
         self.host: str = given.get("host") or os.environ.get("KVMESH_HOST") or socket.gethostname()
         self.client = Client(wait=False, **given)
         self._asking = self.client.with_options(timeout=lookup_timeout)
@@ -177,6 +182,11 @@ class Space:
     def lookup(self, keys: Sequence[str], *, prefix: bool = True) -> Lookup | None:
         """Find and hold keys, as far as one call can go. None is a fault."""
         return self._ask(lambda: self._asking.lookup(keys[:MAX_KEYS_PER_CALL], prefix=prefix))
+
+    def hold(self, keys: Sequence[str]) -> None:
+        """Keep objects from eviction for the `hold` time, even if this process dies."""
+        if (found := self.lookup(keys, prefix=False)) is not None:
+            found.detach()
 
     def exists(self, keys: Sequence[str]) -> list[bool] | None:
         """Say which keys have objects, without holding or using them. None is a fault."""

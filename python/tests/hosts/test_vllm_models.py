@@ -10,6 +10,7 @@ from vllm_engine import (
     Engine,
     EngineError,
     connector,
+    families,
     kill_after_lookup,
     needs_vllm,
     prompt,
@@ -22,7 +23,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = prompt(tokens=1500)
 
 
-@pytest.mark.parametrize("family", ["sliding", "full-and-sliding", "chunked", "qwen3-next"])
+@families("sliding", "full-and-sliding", "chunked", "qwen3-next")
 def test_a_family_hits_and_survives_a_dead_store(pool, model, family):
     with Engine(model(family), connector(pool.address)) as engine:
         cold, resident = engine.generate(LONG), engine.generate(LONG)

@@ -2,90 +2,18 @@
 
 import contextlib
 import itertools
-import json
-import os
-import re
 import signal
-import subprocess
-import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import Processes, eventually, free_address, pause
-from vllm_engine import HAS_GPU, connector, default_options, needs_vllm, prompt
+from support import Processes, eventually, pause
+from vllm_engine import HAS_GPU, connector, needs_vllm, prompt
+from vllm_server import Server
 
 pytestmark = needs_vllm
 
-CONVERSATIONS, TURNS, NEW_TOKENS = 8, 4, 48
-START_SECONDS = 900
-
-
-class Server:
-    def __init__(self, folder, model, transfer, **options):
-        self.address = free_address()
-        self.log = folder / f"{self.address}.log"
-        options = default_options(model) | options | {"served_model_name": "tiny"}
-        options |= {"kv_transfer_config": transfer} if transfer else {}
-        host, port = self.address.split(":")
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        command += ["--host", host, "--port", port, "--enable-prompt-tokens-details"]
-        for name, value in options.items():
-            flag = f"--{name.replace('_', '-')}"
-            if value is not False:
-                command += [flag] if value is True else [flag, json.dumps(value).strip('"')]
-        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=os.environ | variables, stdout=log, stderr=log, process_group=0
-            )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, *_):
-        if kind is not None:
-            print("\n".join(line[:300] for line in self.log.read_text().splitlines()[-40:]))
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    def wait(self):
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), self.open("/health"):
-                return
-            time.sleep(0.5)
-        pytest.fail("the server did not start")
-
-    def open(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://{self.address}{path}", data, headers)
-        return urllib.request.urlopen(request, timeout=START_SECONDS)
-
-    def _request(self, tokens, **options):
-        body = {"model": "tiny", "prompt": tokens, "temperature": 0, "max_tokens": NEW_TOKENS}
-        return self.open(
-            "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True} | options
-        )
-
-    def complete(self, tokens):
-        with self._request(tokens) as response:
-            return json.load(response)["choices"][0]["token_ids"]
-
-    def abort(self, tokens, after_first_token):
-        with self._request(tokens, stream=True, max_tokens=500) as response:
-            if after_first_token:
-                response.readline()
-
-    def metric(self, name, label=""):
-        with self.open("/metrics") as response:
-            lines = re.findall(rf"^vllm:{name}{{(.*)}} (\S+)$", response.read().decode(), re.M)
-        assert lines, f"there is no series {name}"
-        return sum(float(value) for labels, value in lines if label in labels)
+CONVERSATIONS, TURNS = 8, 4
 
 
 def converse(servers, seed, aborts=False):

@@ -30,8 +30,24 @@ HAS_GPU = Path("/dev/nvidiactl").exists()
 # Importing vLLM takes longer than starting an engine, so it is done once and then forked.
 PROCESSES = multiprocessing.get_context("forkserver")
 # A process that has touched the GPU cannot fork, and importing a worker does that.
-WORKERS = [] if HAS_GPU else ["vllm.v1.worker.cpu_worker", "vllm.model_executor.models.llama"]
-PROCESSES.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core", *WORKERS])
+WORKERS = """
+    v1.worker.cpu_worker v1.worker.cpu.standalone_model_runner v1.attention.backends.cpu_attn
+    model_executor.models.llama model_executor.models.transformers entrypoints.cli.serve
+"""
+MODULES = ["entrypoints.llm", "v1.engine.core", *(() if HAS_GPU else WORKERS.split())]
+PROCESSES.set_forkserver_preload([f"vllm.{module}" for module in MODULES])
+
+
+def families(*names):
+    """Run a test for each of these models."""
+    lacks = {"chunked": "full CUDA graphs for it", "qwen3-next": "kernels for its experts"}
+    is_packed = HAS_GPU and "HOSTS_VLLM_OPTIONS" in os.environ
+    skips = {
+        name: pytest.mark.skipif(is_packed, reason=f"the packed vLLM has no {what}")
+        for name, what in lacks.items()
+    }
+    cases = [pytest.param(name, marks=skips.get(name, ())) for name in names]
+    return pytest.mark.parametrize("family", cases)
 
 
 def prompt(seed=0, tokens=1030):
@@ -108,6 +124,27 @@ def generate(llm, tokens, adapter=None, new_tokens=8, wait=True, image_angle=Non
     if wait:
         finish_saves(llm)
     return output.num_cached_tokens, list(output.outputs[0].token_ids)
+
+
+def generate_with(llm, tokens, params, new_tokens=8, salt=None, adapter=None):
+    """Send `kv_transfer_params`, as a proxy does. Return how many tokens were cached, the new
+    ones, and the parameters that came back."""
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    # With this, vLLM would report the prefiller's hit in place of the decoder's.
+    params = {name: it for name, it in params.items() if name != "remote_prefill_cached_tokens"}
+    sampling = SamplingParams(
+        temperature=0,
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        extra_args={"kv_transfer_params": params},
+    )
+    request = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
+    adapter = adapter and LoRARequest(*adapter)
+    [output] = llm.generate(request, sampling, use_tqdm=False, lora_request=adapter)
+    return output.num_cached_tokens, list(output.outputs[0].token_ids), output.kv_transfer_params
 
 
 def _overwrite_cache(model):

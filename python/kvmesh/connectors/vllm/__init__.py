@@ -16,7 +16,7 @@ from kvmesh._native import HAS_RDMA
 from kvmesh.connectors import _identity
 from kvmesh.connectors._cache import Cache
 from kvmesh.connectors._logs import log, log_through
-from kvmesh.connectors.vllm import _internals
+from kvmesh.connectors.vllm import _handoff, _internals
 from kvmesh.connectors.vllm._messages import Report, Step
 from kvmesh.connectors.vllm._metrics import Prometheus, Recorder, Stats
 from kvmesh.connectors.vllm._mover import Mover
@@ -39,7 +39,8 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
         self._recorder = Recorder()
         if role == KVConnectorRole.WORKER:
             worker = _internals.Worker(vllm_config, kv_cache_config)
-            self._mover = Mover(Cache(self._settings), worker, vllm_config, self._recorder)
+            cache = Cache(self._settings, _handoff.SETTINGS)
+            self._mover = Mover(cache, worker, vllm_config, self._recorder)
             worker.serve(self._channel, self._mover)
         elif transfer.kv_load_failure_policy != "recompute":
             log.warning(
@@ -49,7 +50,7 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def requires_kv_delivery(self) -> bool:
-        """A lost save is only a later miss."""
+        """Saves keep their own references to blocks, so a preemption loses none."""
         return False
 
     @property
@@ -88,7 +89,7 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         config = self._vllm_config
         engine = _internals.Engine(config, self._kv_cache_config, kv_cache_manager, self._channel)
-        cache = Cache(self._settings | {"memory": 0})
+        cache = Cache(self._settings | {"memory": 0}, _handoff.SETTINGS)
         self._planner = Planner(cache, engine, config, self._recorder)
         engine.observe(self._planner)
 
@@ -121,10 +122,9 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
         if isinstance(report := connector_output.kv_connector_worker_meta, Report):
             self._planner.take_report(report)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        """Forget a request. Saves keep their own references to its blocks."""
-        self._planner.forget(request.request_id)
-        return False, None
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        """Forget a request, and answer a proxy. Saves keep their own references to its blocks."""
+        return False, self._planner.finish(request.request_id)
 
     request_finished_all_groups = request_finished
 

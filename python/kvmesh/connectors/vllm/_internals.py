@@ -7,6 +7,7 @@ a version which lacks one is refused then, and does not fail on some later reque
 import copy
 import dataclasses
 import functools
+import hashlib
 import importlib
 import inspect
 import operator
@@ -98,6 +99,7 @@ class Request(Protocol):
     resumable: bool
     lora_request: Adapter | None
     mm_features: list[Any]
+    kv_transfer_params: object
 
 
 def may_load(request: Any) -> bool:
@@ -114,6 +116,17 @@ def block_hashes(request: Any, known: list[bytes]) -> Sequence[bytes]:
         request.lora_request, request.block_hashes = None, known
         request.update_block_hashes()
     return request.block_hashes  # type: ignore[no-any-return]
+
+
+def hash_from(request: Any, start: int, hash_tokens: int) -> str:
+    """Hash a whole prompt, by going on from the block that ends after `start` tokens. As in
+    `block_hashes`, its media and its salt count, and its adapter does not."""
+    parent = block_hashes(request, [])[start // hash_tokens - 1] if start else None
+    plain, stop = copy.copy(request), request.num_prompt_tokens
+    plain.lora_request = None
+    extra_keys = imported("v1.core.kv_cache_utils", "generate_block_hash_extra_keys")
+    contents = parent, list(request.all_token_ids[start:stop]), extra_keys(plain, start, stop, 0)[0]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
 def step_contents(step: Any) -> tuple[dict[str, int], dict[str, list[tuple[int, int, int]]]]:
@@ -179,8 +192,11 @@ class Engine:
         if not self.tables or len(kv_config.prefix_cacheable_group_ids) != len(self.tables):
             raise InvalidError("KvmeshConnector needs a model whose whole KV cache can be reused")
         # A draft model's KV depends on the next token, which only newer versions put in the hash.
-        hashes_ahead = getattr(config, "num_hash_lookahead_tokens", 0) > 0
-        self.last_block_is_unsafe = config.speculative_config is not None and not hashes_ahead
+        self.lookahead_tokens: int = getattr(config, "num_hash_lookahead_tokens", 0)
+        has_draft = config.speculative_config is not None
+        self.last_block_is_unsafe = has_draft and not self.lookahead_tokens
+        outermost = core.vllm_config.kv_transfer_config.kv_connector
+        self.has_one_connector: bool = outermost == config.kv_transfer_config.kv_connector
         # With both of its caches off, vLLM numbers a request's media and does not hash them.
         model, media = config.model_config, config.model_config.multimodal_config
         has_cache = config.cache_config.enable_prefix_caching
@@ -192,7 +208,7 @@ class Engine:
     def _check(self, kv_config: Any) -> None:
         require(self._core, "collective_rpc add_lora remove_lora reset_prefix_cache")
         require(self._core, "reset_encoder_cache resume_scheduler model_executor.collective_rpc")
-        require(self._core, "model_executor.is_sleeping")
+        require(self._core, "model_executor.is_sleeping vllm_config")
         require(kv_config, "num_blocks prefix_cacheable_group_ids")
         require(self._manager, "coordinator.single_type_managers get_blocks")
         require(self._manager.block_pool, "blocks touch free_blocks")
@@ -207,11 +223,40 @@ class Engine:
         request = imported("v1.request", "Request")("probe", [0], vllm.SamplingParams(), None)
         require(request, [*Request.__annotations__, "block_hashes", "update_block_hashes"])
         require(request, "skip_reading_external_kv|skip_reading_prefix_cache")
+        require(request, "prompt_token_ids prompt_embeds all_token_ids _all_token_ids max_tokens")
+        hash_from(request, 0, 1)
 
     @property
     def is_asleep(self) -> bool:
         """Whether any of the workers' GPU memory is unmapped."""
         return bool(self._executor.is_sleeping)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request is running."""
+        return bool(self._core.scheduler.get_request_counts()[0] == 0)
+
+    def whole_blocks(self, tokens: float) -> int:
+        """As many of the first `tokens` as fill blocks in every table."""
+        return int(tokens - tokens % self.step_tokens)
+
+    def needed_positions(self, table: int, tokens: range) -> range:
+        """The blocks of `tokens` in a table that a request needs, to go on after them."""
+        manager = self._manager.coordinator.single_type_managers[table]
+        first = max(tokens.start, manager.get_num_skipped_tokens(tokens.stop))
+        return range(first // manager.block_size, -(-tokens.stop // manager.block_size))
+
+    def shorten(self, request: Any, tokens: int) -> bool:
+        """Cut a new request's prompt to its first `tokens`, if they can stand alone."""
+        media_ends = (it.mm_position.offset + it.mm_position.length for it in request.mm_features)
+        if request.prompt_embeds is not None or max(media_ends, default=0) > tokens:
+            return False
+        # The list may be the caller's own.
+        request.prompt_token_ids = type(ids := request.prompt_token_ids)(ids[:tokens])
+        del request._all_token_ids[tokens:]
+        del request.block_hashes[max(0, tokens - self.lookahead_tokens) // self.hash_tokens :]
+        request.num_prompt_tokens, request.max_tokens = tokens, 1
+        return True
 
     def call_workers(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of every worker's half, after the steps that they have been sent."""
@@ -247,7 +292,7 @@ class Engine:
             return call(adapter)
 
         def reset(call: Any, reset_running_requests: bool = False, *rest: Any, **named: Any) -> Any:
-            if reset_running_requests or core.scheduler.get_request_counts()[0] == 0:
+            if reset_running_requests or self.is_idle:
                 observer.before_reset()
             emptied = call(reset_running_requests, *rest, **named)
             observer.after_reset(emptied)
@@ -269,7 +314,7 @@ class Engine:
 
 
 def _table(manager: Any) -> Table:
-    require(manager, "block_size")
+    require(manager, "block_size get_num_skipped_tokens")
     if (kind := _KINDS.get(type(manager).__name__)) is None:
         raise InvalidError(
             f"KvmeshConnector cannot store the blocks of {type(manager).__name__}; for this model, "

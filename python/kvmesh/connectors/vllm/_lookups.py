@@ -34,6 +34,23 @@ class Names(NamedTuple):
         return self.prefix + self.hashes[tokens // self.hash_tokens - 1].hex()
 
 
+class Tail(NamedTuple):
+    """The end of a prompt that a prefiller hands over: what lies between a block boundary and the
+    decoder's first token, and any recurrent state there. `digest` covers the whole prompt."""
+
+    tokens: range
+    digest: str
+    ranks: int
+
+    def name(self, prefix: str) -> str:
+        """What the names of its blocks start with."""
+        return f"{prefix}tail:{self.digest}"
+
+    def names(self, prefix: str, positions: range) -> list[str]:
+        """The names of its blocks at these positions of a table."""
+        return [f"{self.name(prefix)}:{at}" for at in positions]
+
+
 class Segment(NamedTuple):
     """Tokens whose blocks were stored by an engine with this many ranks to a stage."""
 
@@ -51,11 +68,18 @@ class Hit:
     stop: int
     segments: list[Segment] = field(default_factory=list)
     state_ranks: int = 0
+    tail: Tail | None = None
+    """If set, `stop` is its end, and it has the recurrent state."""
     holds: list[Lookup] = field(default_factory=list)
     sources: dict[int, str] = field(default_factory=dict)
     """Where a sample of its blocks lie, by the tokens up to their end."""
     failed: bool = False
     found_at: float = field(default_factory=time.monotonic)
+
+    def detach(self) -> None:
+        """Leave its holds in place until they lapse."""
+        for hold in self.holds:
+            hold.detach()
 
     def tokens_by_source(self, tokens: range) -> Counter[str]:
         """Credit each token to the first sampled block that is not before it."""
@@ -74,10 +98,11 @@ class Finder:
     def __init__(
         self, engine: Engine, parts: list[Part], ranks: int, heads: int, host: str
     ) -> None:
-        self._engine, self._ranks, self._host = engine, ranks, host
+        self._engine, self.ranks, self._host = engine, ranks, host
         self._states = [it for it in parts if engine.tables[it.table].kind == "state"]
         self._attention = [it for it in parts if it not in self._states]
         sizes = [ranks, *(size for size in range(1, heads + 1) if heads % size == 0)]
+        self._sizes = sizes
         self._attention_sizes = self._readable_sizes(self._attention, sizes)
         self._state_sizes = self._readable_sizes(self._states, sizes)
 
@@ -85,17 +110,24 @@ class Finder:
         """One size of engine for each division of these parts that we can load, ours first."""
         divisions: dict[tuple[int, ...], int] = {}
         for size in sizes:
-            if all(it.can_reshard or it.shards(size) == it.shards(self._ranks) for it in parts):
+            if all(it.can_reshard or it.shards(size) == it.shards(self.ranks) for it in parts):
                 divisions.setdefault(tuple(it.shards(size) for it in parts), size)
         return list(divisions.values())
 
-    def find(self, space: Space, names: Names, tokens: range) -> Hit:
-        """Find and hold the longest run of `tokens` from their start."""
+    def can_read(self, ranks: int) -> bool:
+        """Whether we can load all that an engine with this many ranks to a stage stores."""
+        parts = self._attention + self._states
+        return ranks in self._sizes and bool(self._readable_sizes(parts, [ranks]))
+
+    def find(self, space: Space, names: Names, tokens: range, tail: Tail | None = None) -> Hit:
+        """Find and hold the longest run of `tokens` from their start, and then any `tail`."""
         hit = Hit(tokens.start, tokens.start if self._attention else tokens.stop, tokens.start)
-        if self._attention:
+        if self._attention and tokens:
             self._find_attention(space, names, tokens.stop, hit)
         last = hit.reach - self._engine.step_tokens * self._engine.last_block_is_unsafe
-        if self._states:
+        if tail is not None and self._find_tail(space, names, tail, hit):
+            hit.tail, hit.reach, hit.stop = tail, tail.tokens.stop, tail.tokens.stop
+        elif self._states:
             self._find_state(space, names, last, hit)
         else:
             hit.stop = max(hit.start, last)
@@ -109,7 +141,7 @@ class Finder:
             yield from ((part, part.suffix(shard, ranks)) for shard in range(part.shards(ranks)))
 
     def _find_attention(self, space: Space, names: Names, stop: int, hit: Hit) -> None:
-        step, ranks = self._engine.step_tokens, self._ranks
+        step, ranks = self._engine.step_tokens, self.ranks
         for attempt in range(_MAX_SEGMENTS):
             objects = [
                 (end, suffix)
@@ -135,6 +167,24 @@ class Finder:
                 return
             ranks = others[stored.index(True)]
 
+    def tail_keys(self, prefix: str, tail: Tail) -> list[str]:
+        """The keys of all of a tail's objects."""
+        return [
+            name + suffix
+            for part, suffix in self._suffixes(self._attention + self._states, tail.ranks)
+            for name in tail.names(prefix, self._engine.needed_positions(part.table, tail.tokens))
+        ]
+
+    def _find_tail(self, space: Space, names: Names, tail: Tail, hit: Hit) -> bool:
+        if hit.reach < tail.tokens.start or not (keys := self.tail_keys(names.prefix, tail)):
+            return False
+        hold = space.lookup(keys)
+        hit.failed |= hold is None
+        if hold is None or hold.prefix < len(keys):
+            return False
+        hit.holds.append(hold)
+        return True
+
     def _find_state(self, space: Space, names: Names, last: int, hit: Hit) -> None:
         """vLLM keeps a state at only a few block boundaries, so look for the latest."""
         ends = range(last, hit.start, -self._engine.step_tokens)
@@ -154,10 +204,13 @@ class Finder:
     def _sample_sources(self, space: Space, names: Names, hit: Hit) -> None:
         """Asking where every block lies would delay a long prompt by milliseconds."""
         step, keys = self._engine.step_tokens, {}
-        stride = -((hit.start - hit.stop) // (step * _SOURCE_SAMPLES)) * step
-        for end in range(hit.stop, hit.start, -stride)[::-1] if self._attention else ():
+        stop = hit.stop if hit.tail is None else hit.tail.tokens.start
+        stride = max(1, -((hit.start - stop) // (step * _SOURCE_SAMPLES))) * step
+        for end in range(stop, hit.start, -stride)[::-1] if self._attention else ():
             ranks = next(it.ranks for it in hit.segments if end - 1 in it.tokens)
             keys[end] = names.at(end) + self._attention[0].suffix(0, ranks)
+        if hit.tail is not None:
+            keys[hit.stop] = self.tail_keys(names.prefix, hit.tail)[0]
         keys = keys or {hit.stop: names.at(hit.stop) + self._states[0].suffix(0, hit.state_ranks)}
         infos = space.stat(list(keys.values()))
         hit.sources = dict(zip(keys, map(self._source, infos), strict=True))

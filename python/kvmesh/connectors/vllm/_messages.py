@@ -68,6 +68,8 @@ class Job:
     runs: list[Run]
     adapter_id: int | None = None
     adapter_digests: Sequence[str] = ()
+    is_handoff: bool = False
+    """Whether a decoder will want what it saves, which is therefore held."""
 
     @property
     def blocks(self) -> list[int]:
@@ -87,12 +89,17 @@ class Step(KVConnectorMetadata):
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
-    """By rank, the last step whose saves have ended; and each adapter that a worker has read, with
-    its digest, or has dropped, with None."""
+    """By rank, the last step whose saves have ended, and whether any of those failed; and each
+    adapter that a worker has read, with its digest, or has dropped, with None."""
 
     saved_through: dict[int, int] = field(default_factory=dict)
     adapters: list[tuple[int, str | None]] = field(default_factory=list)
+    saves_failed: dict[int, bool] = field(default_factory=dict)
 
     def aggregate(self, other: "Report") -> "Report":
         """Add another worker's report, or a later one."""
-        return Report(self.saved_through | other.saved_through, self.adapters + other.adapters)
+        return Report(
+            self.saved_through | other.saved_through,
+            self.adapters + other.adapters,
+            self.saves_failed | other.saves_failed,
+        )

@@ -20,11 +20,13 @@ _COUNTERS = {
     "hit_tokens": ("source", _SOURCES, "Tokens that kvmesh was asked to load, by where they lay"),
     "failures": ("operation", ("lookup", "load", "save"), "kvmesh operations that failed"),
     "dropped_blocks": ("reason", ("backlog", "failed", "changed"), "Blocks that were not saved"),
+    "handoffs": ("outcome", ("complete", "recomputed"), "Prompts that came from a prefiller"),
     "loaded_bytes": ("transport", (), "Bytes loaded from kvmesh"),
     "saved_bytes": ("transport", (), "Bytes saved to kvmesh"),
 }
 _TIMINGS = {
     "lookup": "Time to find a request's blocks in kvmesh",
+    "handoff_wait": "Time that a decoder waited for a prefiller's blocks to reach kvmesh",
     "load": "Time for a rank to load a request's blocks from kvmesh",
     "save": "Time for a rank to save one step of a request to kvmesh",
 }

@@ -55,6 +55,7 @@ class Mover:
         self._step: Step | None = None
         self._last_save: Future[None] | None = None
         self._saved_through = self._reported_through = 0
+        self._saves_failed = False
         # vLLM's `LLM` class exits without a shutdown, right after its last step.
         atexit.register(self.close)
 
@@ -169,20 +170,22 @@ class Mover:
         deadline, cancel = time.monotonic() + _QUEUE_SECONDS, self._cancel_saves
 
         def save() -> None:
+            lost = 0
             try:
                 is_late = time.monotonic() > deadline
                 wait()
-                for job in jobs:
-                    self._save(job, stream, cancel, is_late)
+                lost = sum(self._save(job, stream, cancel, is_late) for job in jobs)
             except Exception:
                 log.exception("a kvmesh save failed")
+                lost = 1
                 self._recorder.count("failures", "save", 1)
             finally:
-                self._saved_through = step.serial
+                self._saves_failed, self._saved_through = lost > 0, step.serial
 
         self._last_save = self._savers.submit(save)
 
-    def _save(self, job: Job, stream: int | None, cancel: Cancel, is_late: bool) -> None:
+    def _save(self, job: Job, stream: int | None, cancel: Cancel, is_late: bool) -> int:
+        """Return how many objects were not stored."""
         space, lost = self._cache.space(job.namespace, stream, cancel), 0
         with self._recorder.timing("save"):
             for run in (run for run in job.runs if run.table in self._tables):
@@ -198,8 +201,11 @@ class Mover:
                     lost -= paged.save(
                         space, keys, run.blocks, parent and parent + suffix, run.names
                     )
+                    if job.is_handoff:
+                        space.hold(keys)
         self._recorder.count("dropped_blocks", "backlog" if is_late else "failed", lost)
         self._recorder.count("failures", "save", bool(lost) and not is_late)
+        return lost
 
     def take_loads(self) -> tuple[set[str], set[str]]:
         """Return the requests whose loads have ended, and those of them that must start over."""
@@ -225,6 +231,7 @@ class Mover:
         report = Report(adapters=self._contents.take_changes())
         if (serial := self._saved_through) > self._reported_through:
             self._reported_through = report.saved_through[self._worker.rank] = serial
+            report.saves_failed[self._worker.rank] = self._saves_failed
             self._recorder.count_bytes(self._cache.client)
         return report if report.adapters or report.saved_through else None
 
