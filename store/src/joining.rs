@@ -96,6 +96,7 @@ impl Joiner {
     }
 
     async fn pause_after(&self, error: StoreError) {
+        self.status.counters.count_failed_join();
         tracing::warn!("cannot rejoin yet: {error}");
         self.status.set(JoinState::Joining(error));
         sleep(REJOIN_PAUSE).await;
@@ -122,6 +123,7 @@ impl Joiner {
                     Err(error) => return Err(error),
                 },
             };
+            self.status.counters.count_failed_join();
             if !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!("waiting to join: {cause}");
             }
@@ -182,17 +184,17 @@ async fn advertised(config: &StoreConfig, engine: &Engine) -> Result<Address, St
             socket.local_addr()
         };
         let within = deadline.saturating_duration_since(Instant::now());
-        match resolve(master, within).await.and_then(route) {
-            Ok(local) => {
+        match resolve(master, within).await.map(route) {
+            Ok(Ok(local)) => {
                 return Ok(SocketAddr::new(local.ip().to_canonical(), listening.port()).into());
             }
-            Err(error) => problems.push(format!("{master}: {error}")),
+            Ok(Err(error)) => problems.push(format!(
+                "there is no route to {master}: {error}; check it, or set --advertise"
+            )),
+            Err(error) => problems.push(format!("{error}; check that name, and DNS")),
         }
     }
-    let problems = problems.join(", ");
-    Err(StoreError::new(format!(
-        "there is no route to a master ({problems}); check that, or set --advertise"
-    )))
+    Err(StoreError::new(problems.join(". ")))
 }
 
 /// Warns if the store advertises loopback under masters that serve other hosts too. The leader's

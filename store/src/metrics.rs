@@ -1,9 +1,11 @@
 //! What a store counts. It sees its own copies and `tcp`; the other transports pass it by.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use kvmesh_http::metrics::{Metrics, label};
 use kvmesh_protocol::{Copied, CopyPath};
+use kvmesh_transfer::Engine;
 
 /// The kinds of copy, as label values.
 const KINDS: [&str; 3] = ["pull", "demote", "promote"];
@@ -28,6 +30,8 @@ impl Copying {
 
 #[derive(Default)]
 pub(crate) struct Counters {
+    /// The HTTP server starts before the engine.
+    pub engine: OnceLock<Engine>,
     copied_bytes: [AtomicU64; KINDS.len()],
     failed_copies: [AtomicU64; KINDS.len()],
     failed_polls: AtomicU64,
@@ -48,7 +52,16 @@ impl Counters {
         self.failed_polls.fetch_add(1, Relaxed);
     }
 
+    pub fn count_failed_join(&self) {
+        self.failed_joins.fetch_add(1, Relaxed);
+    }
+
     pub fn register(&self, metrics: &mut Metrics<'_>) {
+        let (read, written) = self.engine.get().map(Engine::tcp_bytes_served).unwrap_or_default();
+        let served = [("read", read), ("written", written)];
+        let served = served.map(|(direction, bytes)| (vec![label("direction", direction)], bytes));
+        metrics.counters("tcp_bytes", "Bytes that peers have read and written over tcp", served);
+
         let by_kind =
             |(kind, count): (&str, &AtomicU64)| (vec![label("kind", kind)], count.load(Relaxed));
         let copied = KINDS.into_iter().zip(&self.copied_bytes).map(by_kind);

@@ -55,6 +55,7 @@ impl Store {
         engine.trust = config.trust.clone();
         engine.transports = config.transports;
         let engine = Engine::start(engine).map_err(StoreError::new)?;
+        status.counters.engine.get_or_init(|| engine.clone());
         let disks = config.disks.iter().map(|(path, bytes)| Disk::open(path, *bytes).map(Arc::new));
         let disks = disks.collect::<Result<Vec<_>, _>>()?;
         status.watch_disks(&disks);

@@ -88,6 +88,7 @@ impl Engine {
             transports,
             drivers: Transport::PREFERRED.map(|transport| (transport, start(transport))).into(),
             regions: Arc::default(),
+            served: Arc::default(),
             notices: Default::default(),
             workers: Workers::new(),
             fork: ForkGuard::new(),
@@ -244,6 +245,13 @@ impl Engine {
         let poll = || _ = cancel.map(Cancel::is_cancelled);
         let outcome = self.0.local.workers.fan_out.run_polling(copies, &part, &poll);
         outcome.expect("only a panic fails the work");
+    }
+
+    /// The bytes that peers have read and written over `tcp`. It is for a store's metrics.
+    #[doc(hidden)]
+    pub fn tcp_bytes_served(&self) -> (u64, u64) {
+        let served = &self.0.local.served;
+        (served.read.load(Ordering::Relaxed), served.written.load(Ordering::Relaxed))
     }
 
     /// Refuses peers, fails the calls in progress and stops the engine's threads. Its regions stay

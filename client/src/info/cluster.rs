@@ -16,6 +16,8 @@ pub struct ClusterStatus {
     pub status: Status,
     /// The version of the masters' replicated state. It rises once every master supports a newer one.
     pub cluster_version: u16,
+    /// The stores that are away, by id. They are not among [`Status::stores`].
+    pub away_stores: Vec<AwayStoreStatus>,
     /// The disks that fail to write.
     pub failing_disks: Vec<FailingDisk>,
     /// The stores that single clients cannot reach or find slow, by client. At most 1,024 are listed.
@@ -26,6 +28,13 @@ impl ClusterStatus {
     pub(crate) fn from_wire(wire: protocol::Status) -> Self {
         Self {
             cluster_version: wire.cluster_version.0.unwrap_or(1),
+            away_stores: wire
+                .away_stores
+                .0
+                .iter()
+                .flatten()
+                .map(AwayStoreStatus::from_wire)
+                .collect(),
             bad_links: wire.bad_links.0.iter().flatten().map(BadLink::from_wire).collect(),
             failing_disks: wire
                 .failing_disks
@@ -216,6 +225,29 @@ impl StoreStatus {
     }
 }
 
+/// A store that is silent or stopped, and that no new store on its host has replaced.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AwayStoreStatus {
+    /// The id that it had, by which it can be removed.
+    pub id: StoreId,
+    /// Where it listened.
+    pub address: Address,
+    /// Its failure domain.
+    pub host: String,
+    /// The replicas that are served again if it returns with its memory.
+    pub replicas: u64,
+    /// How long ago the leader gave it up.
+    pub away_ms: u64,
+}
+
+impl AwayStoreStatus {
+    fn from_wire(wire: &protocol::AwayStoreStatus) -> Self {
+        let protocol::AwayStoreStatus { id, address, host, replicas, away_ms } = wire.clone();
+        Self { id, address, host, replicas, away_ms }
+    }
+}
+
 /// One namespace. Hits and misses count from the leader's takeover.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NamespaceStatus {
@@ -249,7 +281,7 @@ impl NamespaceStatus {
 /// The answer to a status request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Every master answers, there is a store, and no store is suspect.
+    /// Every master answers, a store takes writes, and no store is suspect or away.
     pub healthy: bool,
     /// The cluster's id.
     pub cluster: ClusterId,

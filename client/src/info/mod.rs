@@ -8,8 +8,8 @@ mod event;
 mod object;
 
 pub use cluster::{
-    BadLink, ClusterStatus, FailingDisk, MasterRole, MasterStatus, NamespaceStatus, Status,
-    StoreState, StoreStatus, TierUsage,
+    AwayStoreStatus, BadLink, ClusterStatus, FailingDisk, MasterRole, MasterStatus,
+    NamespaceStatus, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use event::{Change, Event};
 pub use object::{Listed, ObjectInfo, ReplicaInfo};

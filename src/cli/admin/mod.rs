@@ -1,6 +1,7 @@
 //! The commands that observe and administer a cluster.
 
 pub mod doctor;
+mod drain;
 pub mod health;
 mod links;
 pub mod member;

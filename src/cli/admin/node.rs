@@ -1,17 +1,13 @@
 //! `kvmesh node`.
 
-use std::thread;
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde_json::json;
 
+use super::drain::{Plan, wait_until_drained};
 use crate::cli::support::connect::{ClusterArgs, quoted};
-use crate::cli::support::output::{Format, counted, progress};
+use crate::cli::support::output::{Format, counted};
 use crate::cli::support::usage::usage;
-use crate::{Address, Client, StoreState, StoreStatus};
-
-const PROGRESS_CHECK: Duration = Duration::from_millis(100);
+use crate::{Address, AwayStoreStatus, ClusterStatus, StoreId, StoreStatus};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +28,14 @@ enum Action {
         /// Return as soon as the drain has begun
         #[arg(long)]
         no_wait: bool,
+        /// Only say whether the other stores have room
+        #[arg(long, conflicts_with = "no_wait")]
+        dry_run: bool,
+    },
+    /// End a drain, so that the store takes writes again
+    Undrain {
+        /// The store's host or address, as `kvmesh status` shows them
+        store: String,
     },
     /// Give a store up now, with whatever it still holds
     Remove {
@@ -43,84 +47,122 @@ enum Action {
     },
 }
 
+/// A store that is present or away.
+struct Node<'a> {
+    id: StoreId,
+    host: &'a str,
+    address: &'a Address,
+    replicas: u64,
+    /// `None` while it is away.
+    status: Option<&'a StoreStatus>,
+}
+
 pub fn run(args: Args) -> Result<()> {
     let client = args.cluster.connect()?;
-    let stores = client.admin().status()?.stores;
-    let (Action::Drain { store, .. } | Action::Remove { store, .. }) = &args.action;
-    let store = find(store, &stores)?;
-    let (name, replicas) = (name(store, &stores), counted(store.replicas, "replica"));
-    let flag = args.cluster.flag();
-    let (state, text) = match args.action {
-        Action::Drain { no_wait: true, .. } => {
-            client.admin().drain_store(store.id)?;
-            ("draining", format!("{name} is draining; to follow it: kvmesh status{flag}"))
-        }
-        Action::Drain { .. } => {
-            client.admin().drain_store(store.id)?;
-            wait_until_drained(&client, store, args.cluster.timeout())?;
-            ("drained", format!("{name} is drained of {replicas}, and can be stopped"))
-        }
-        Action::Remove { yes: false, .. } if store.replicas > 0 => {
+    let cluster = client.admin().cluster_status()?;
+    let (Action::Drain { store, .. } | Action::Undrain { store } | Action::Remove { store, .. }) =
+        &args.action;
+    let node = find(store, &cluster)?;
+    let hosts = nodes(&cluster).map(|it| it.host);
+    let (name, flag) = (shortest(node.host, node.address, hosts), args.cluster.flag());
+    let replicas = counted(node.replicas, "replica");
+    let mut report = json!({"host": node.host, "address": node.address});
+    let (state, text) = match (args.action, node.status) {
+        (Action::Remove { yes: false, .. }, status) if node.replicas > 0 => {
+            let first = match status {
+                Some(_) => format!("run `kvmesh node drain {name}{flag}` first"),
+                None => "start it again".to_owned(),
+            };
             return Err(usage(format!(
-                "{name} holds {replicas}, and objects with no other copy would be lost; run \
-                 `kvmesh node drain {name}{flag}` first, or pass --yes"
+                "{name} holds {replicas}, and objects with no other copy would be lost; {first}, \
+                 or pass --yes"
             )));
         }
-        Action::Remove { .. } => {
-            client.admin().remove_store(store.id)?;
-            ("removed", format!("{name} is removed, with {replicas}"))
+        (Action::Remove { yes: false, .. }, None) => {
+            return Err(usage(format!("{name} is away, and may still return; pass --yes")));
+        }
+        (Action::Remove { .. }, _) => {
+            client.admin().remove_store(node.id)?;
+            (json!("removed"), format!("{name} is removed, with {replicas}"))
+        }
+        (_, None) => bail!("{name} is away; start it again, or: kvmesh node remove {name}{flag}"),
+        (Action::Undrain { .. }, _) => {
+            client.admin().undrain_store(node.id)?;
+            (json!("up"), format!("{name} takes writes again"))
+        }
+        (Action::Drain { no_wait, dry_run, .. }, Some(store)) => {
+            let plan = Plan::new(store, &cluster.status.stores);
+            report["shortfall_bytes"] = plan.shortfall.into();
+            if dry_run {
+                let fits = || format!("the other stores have room for {replicas}");
+                (json!(store.state), plan.warning().unwrap_or_else(fits))
+            } else {
+                plan.announce(&format!("kvmesh node undrain {name}{flag}"));
+                client.admin().drain_store(node.id)?;
+                if no_wait {
+                    let text = format!("{name} is draining; to follow it: kvmesh status{flag}");
+                    (json!("draining"), text)
+                } else {
+                    let (before, timeout) = (cluster.status.clone(), args.cluster.timeout());
+                    let dropped = wait_until_drained(&client, store, before, timeout)?;
+                    report["dropped_objects"] = dropped.objects.into();
+                    report["dropped_bytes"] = dropped.bytes.into();
+                    let text = format!("{name} is drained of {replicas}, and can be stopped");
+                    (json!("drained"), text + &dropped.clause())
+                }
+            }
         }
     };
-    let report = json!({"host": store.host, "address": store.address, "state": state});
+    report["state"] = state;
     args.format.print(&report, || text)
 }
 
 /// The shortest word that picks `store` out of `all` in a command.
 pub fn name(store: &StoreStatus, all: &[StoreStatus]) -> String {
-    let alone = all.iter().filter(|other| other.host == store.host).count() == 1;
-    let plain = !store.host.starts_with('-') && quoted(&store.host) == store.host;
-    if alone && plain { store.host.clone() } else { quoted(&store.address.to_string()) }
+    shortest(&store.host, &store.address, all.iter().map(|it| &*it.host))
 }
 
-fn find<'a>(wanted: &str, all: &'a [StoreStatus]) -> Result<&'a StoreStatus> {
+/// The same for a store that is away.
+pub fn away_name(store: &AwayStoreStatus, cluster: &ClusterStatus) -> String {
+    shortest(&store.host, &store.address, nodes(cluster).map(|it| it.host))
+}
+
+fn shortest<'a>(host: &str, address: &Address, hosts: impl Iterator<Item = &'a str>) -> String {
+    let alone = hosts.filter(|other| *other == host).count() == 1;
+    let plain = !host.starts_with('-') && quoted(host) == host;
+    if alone && plain { host.to_owned() } else { quoted(&address.to_string()) }
+}
+
+fn nodes(cluster: &ClusterStatus) -> impl Iterator<Item = Node<'_>> {
+    let present = cluster.status.stores.iter().map(|it| {
+        let StoreStatus { id, host, address, replicas, .. } = it;
+        Node { id: *id, host, address, replicas: *replicas, status: Some(it) }
+    });
+    present.chain(cluster.away_stores.iter().map(|it| {
+        let AwayStoreStatus { id, host, address, replicas, .. } = it;
+        Node { id: *id, host, address, replicas: *replicas, status: None }
+    }))
+}
+
+fn find<'a>(wanted: &str, cluster: &'a ClusterStatus) -> Result<Node<'a>> {
     let address = wanted.parse::<Address>().ok();
     // A store that was restarted on its port is there twice, until the old one is lost.
-    let at_address = all.iter().filter(|store| Some(&store.address) == address.as_ref());
-    if let Some(store) = at_address.min_by_key(|store| store.silent_ms) {
-        return Ok(store);
+    let at_address = nodes(cluster).filter(|it| Some(it.address) == address.as_ref());
+    let silence = |node: &Node| node.status.map_or(u64::MAX, |store| store.silent_ms);
+    if let Some(node) = at_address.min_by_key(silence) {
+        return Ok(node);
     }
-    match all.iter().filter(|store| store.host == wanted).collect::<Vec<_>>()[..] {
-        [] => bail!("no store has the host or address {wanted:?}; `kvmesh status` lists them"),
-        [store] => Ok(store),
-        ref several => {
-            let addresses: Vec<_> = several.iter().map(|store| store.address.to_string()).collect();
+    let mut on_host: Vec<_> = nodes(cluster).filter(|it| it.host == wanted).collect();
+    // A host's name means its running store, if it has any.
+    if on_host.iter().any(|it| it.status.is_some()) {
+        on_host.retain(|it| it.status.is_some());
+    }
+    match on_host.len() {
+        0 => bail!("no store has the host or address {wanted:?}; `kvmesh status` lists them"),
+        1 => Ok(on_host.remove(0)),
+        _ => {
+            let addresses: Vec<_> = on_host.iter().map(|it| it.address.to_string()).collect();
             Err(usage(format!("{wanted:?} has several stores; name one: {}", addresses.join(", "))))
         }
-    }
-}
-
-/// Waits for as long as replicas keep leaving, and for `timeout` more.
-fn wait_until_drained(client: &Client, store: &StoreStatus, timeout: Duration) -> Result<()> {
-    let bar = progress("draining", store.replicas);
-    let (mut fewest, mut moved_at) = (store.replicas, Instant::now());
-    loop {
-        let stores = client.admin().status()?.stores;
-        let Some(now) = stores.iter().find(|now| now.id == store.id) else {
-            bail!("the store left with {} still to move", counted(fewest, "replica"));
-        };
-        if now.state == StoreState::Drained {
-            return Ok(());
-        }
-        if now.replicas < fewest {
-            (fewest, moved_at) = (now.replicas, Instant::now());
-            bar.set_position(store.replicas - fewest);
-        }
-        ensure!(
-            moved_at.elapsed() < timeout,
-            "the drain has stalled with {} left, and goes on once other stores can take them; add \
-             a store, or give them up with `kvmesh node remove --yes`",
-            counted(now.replicas, "replica")
-        );
-        thread::sleep(PROGRESS_CHECK);
     }
 }

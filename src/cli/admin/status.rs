@@ -47,11 +47,11 @@ pub fn run(args: Args) -> Result<()> {
         }
     })?;
     let status = &cluster.status;
-    let advice = [advice(status, &args.cluster.flag()), links::findings(&cluster)].concat();
-    let report = Report { cluster: &cluster, problems: problems(status), advice };
+    let advice = [advice(&cluster, &args.cluster.flag()), links::findings(&cluster)].concat();
+    let report = Report { cluster: &cluster, problems: problems(&cluster), advice };
     let shown = if args.all { usize::MAX } else { MAX_STORES_SHOWN };
     args.format.print(&report, || {
-        let summary = format!("{}, cluster version {}", summary(status), cluster.cluster_version);
+        let summary = format!("{}, cluster version {}", summary(&cluster), cluster.cluster_version);
         let parts = [summary, masters(status), stores(status, shown)];
         let parts = parts.into_iter().chain([report.advice.join("\n")]);
         parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
@@ -61,22 +61,32 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// What makes the cluster unhealthy.
-pub fn problems(status: &Status) -> Vec<String> {
+pub fn problems(cluster: &ClusterStatus) -> Vec<String> {
+    let (status, away) = (&cluster.status, cluster.away_stores.len());
     let (masters, stores) = (&status.masters, &status.stores);
-    let away = masters.iter().filter(|master| master.role == MasterRole::Unreachable).count();
+    let silent = masters.iter().filter(|master| master.role == MasterRole::Unreachable).count();
     let suspect = stores.iter().filter(|store| store.state == StoreState::Suspect).count();
     let failing = cluster.failing_disks.len() as u64;
+    let all_stores = counted((stores.len() + away) as u64, "store");
+    let is_leaving =
+        |it: &StoreStatus| matches!(it.state, StoreState::Draining | StoreState::Drained);
     let problems = [
-        (away > 0, format!("{away} of {} unreachable", counted(masters.len() as u64, "master"))),
-        (suspect > 0, format!("{suspect} of {} suspect", counted(stores.len() as u64, "store"))),
-        (stores.is_empty(), "no store has joined".to_owned()),
+        (
+            silent > 0,
+            format!("{silent} of {} unreachable", counted(masters.len() as u64, "master")),
+        ),
+        (suspect > 0, format!("{suspect} of {all_stores} suspect")),
+        (away > 0, format!("{away} of {all_stores} away")),
+        (!stores.is_empty() && stores.iter().all(is_leaving), "no store takes writes".to_owned()),
+        (stores.is_empty() && away == 0, "no store has joined".to_owned()),
         (failing > 0, format!("{} failing", counted(failing, "disk"))),
     ];
     problems.into_iter().filter_map(|(present, problem)| present.then_some(problem)).collect()
 }
 
 /// What to do next. `flag` points a command at this cluster.
-pub fn advice(status: &Status, flag: &str) -> Vec<String> {
+pub fn advice(cluster: &ClusterStatus, flag: &str) -> Vec<String> {
+    let status = &cluster.status;
     let mut advice = Vec::new();
     for master in status.masters.iter().filter(|master| master.role == MasterRole::Unreachable) {
         advice.push(format!(
@@ -86,11 +96,23 @@ pub fn advice(status: &Status, flag: &str) -> Vec<String> {
             id = master.id
         ));
     }
+    for store in cluster.away_stores.iter().take(MAX_STORES_SHOWN) {
+        advice.push(format!(
+            "{name} has been away for {}; start it again. If it is gone for good: kvmesh node \
+             remove {name} --yes{flag}",
+            seconds(Duration::from_millis(store.away_ms)),
+            name = node::away_name(store, cluster)
+        ));
+    }
+    let takes_writes = status.stores.iter().any(|store| store.state == StoreState::Up);
     for store in &status.stores {
         let name = node::name(store, &status.stores);
         match store.state {
             StoreState::Suspect => advice
                 .push(format!("If {name} is gone for good: kvmesh node remove {name} --yes{flag}")),
+            StoreState::Draining | StoreState::Drained if !takes_writes => {
+                advice.push(format!("To use {name} again: kvmesh node undrain {name}{flag}"));
+            }
             StoreState::Drained => {
                 advice
                     .push(format!("{name} is empty; stop it, or: kvmesh node remove {name}{flag}"));
@@ -98,7 +120,7 @@ pub fn advice(status: &Status, flag: &str) -> Vec<String> {
             StoreState::Up | StoreState::Draining => {}
         }
     }
-    if status.stores.iter().all(|store| store.state != StoreState::Up) {
+    if !takes_writes {
         advice.push(format!("To add a store: kvmesh store --memory 4GiB{flag}"));
     }
     for disk in cluster.failing_disks.iter().take(MAX_STORES_SHOWN) {
@@ -119,8 +141,9 @@ pub fn advice(status: &Status, flag: &str) -> Vec<String> {
 }
 
 /// The verdict, and what the cluster holds.
-pub fn summary(status: &Status) -> String {
-    let verdict = match problems(status).join(", ") {
+pub fn summary(cluster: &ClusterStatus) -> String {
+    let status = &cluster.status;
+    let verdict = match problems(cluster).join(", ") {
         problems if problems.is_empty() => "cluster healthy".to_owned(),
         problems => format!("cluster degraded: {problems}"),
     };

@@ -12,11 +12,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::status;
-use crate::Status;
 use crate::cli::support::connect::ClusterArgs;
 use crate::cli::support::output::{self, Format, count, percent, say, speed, table};
 use crate::cli::support::settings::positive_duration;
 use crate::cli::support::signals::Stop;
+use crate::{ClusterStatus, Status};
 
 const HISTORY_SAMPLES: usize = 40;
 /// A screen that waited longer for a leader would seem frozen.
@@ -74,7 +74,7 @@ impl Rates {
 
 pub fn run(args: Args) -> Result<()> {
     let client = args.cluster.connect()?;
-    let mut last = (client.admin().status()?, Instant::now());
+    let mut last = (client.admin().cluster_status()?, Instant::now());
     let stop = Stop::listen()?;
     let live = io::stdout().is_terminal() && args.count.is_none() && !args.format.json;
     let screen = live.then(Screen::open).transpose()?;
@@ -87,14 +87,14 @@ pub fn run(args: Args) -> Result<()> {
         if stop.within(args.interval) {
             break;
         }
-        let now = match (client.admin().status(), &screen) {
+        let now = match (client.admin().cluster_status(), &screen) {
             (Err(error), Some(screen)) => {
                 screen.draw(&format!("cluster unreachable; still trying\n{error}"))?;
                 continue;
             }
             (now, _) => now?,
         };
-        let rates = Rates::between(&last.0, &now, last.1.elapsed());
+        let rates = Rates::between(&last.0.status, &now.status, last.1.elapsed());
         last = (now, Instant::now());
         history.truncate(HISTORY_SAMPLES - 1);
         history.push_front(rates);
@@ -111,7 +111,8 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// One screen of at most `rows` lines. `history` has the latest sample first.
-fn frame(status: &Status, history: &VecDeque<Rates>, rows: usize) -> String {
+fn frame(cluster: &ClusterStatus, history: &VecDeque<Rates>, rows: usize) -> String {
+    let status = &cluster.status;
     let now = history.front().copied().unwrap_or_default();
     let row = |name: &str, value: String, height: fn(&Rates) -> f64| {
         [name.to_owned(), format!("{value:>12}"), sparkline(history.iter().rev().map(height))]
@@ -128,7 +129,7 @@ fn frame(status: &Status, history: &VecDeque<Rates>, rows: usize) -> String {
         row("evictions/s", count(now.evictions), |then| then.evictions as f64),
     ];
     let activity = table(["ACTIVITY", ">NOW", "RECENTLY"], activity);
-    let above = [status::summary(status), activity, status::masters(status)].join("\n\n");
+    let above = [status::summary(cluster), activity, status::masters(status)].join("\n\n");
     // The rest is a blank line, the headings, the line for those left out and the last line.
     let room = rows.saturating_sub(above.lines().count() + 4).max(1);
     format!("{above}\n\n{}", status::stores(status, room))

@@ -7,7 +7,7 @@ use kvmesh_wire::handshake::Greeter;
 
 use super::notice::Notices;
 use crate::fence::RegionTable;
-use crate::transport::{Driver, Started, Workers};
+use crate::transport::{Driver, ServedBytes, Started, Workers};
 use crate::types::{Deadline, check_not_forked};
 use crate::{Result, Transport, Transports};
 
@@ -19,6 +19,7 @@ pub(crate) struct LocalEngine {
     /// Every transport in order of preference, with its driver or the reason that it has none.
     pub drivers: Vec<(Transport, Started)>,
     pub regions: Arc<RegionTable>,
+    pub served: Arc<ServedBytes>,
     pub notices: Notices,
     pub workers: Workers,
     pub fork: ForkGuard,

@@ -25,7 +25,12 @@ pub(super) fn open(
 ) -> Result<Option<Box<dyn Service>>> {
     socket.clear_timeouts()?;
     let same_host = socket.same_host;
-    let caller = Caller { incarnation, same_host, regions: local.regions.clone() };
+    let caller = Caller {
+        incarnation,
+        same_host,
+        regions: local.regions.clone(),
+        served: local.served.clone(),
+    };
     match socket.receive(&Deadline::default())? {
         Opening::Stream => Ok(Some(start_service(local, Transport::Tcp as u8, caller)?)),
         Opening::Control => {

@@ -12,6 +12,7 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use kvmesh_wire::Incarnation;
 
@@ -107,6 +108,7 @@ impl<'a> Job<'a> {
 /// The peer that a [`Service`] serves.
 #[derive(Clone)]
 pub(crate) struct Caller {
+    pub served: Arc<ServedBytes>,
     pub incarnation: Incarnation,
     /// Whether it is connected by a Unix socket, which can carry file descriptors.
     pub same_host: bool,
@@ -125,4 +127,11 @@ pub(crate) trait Service: Send {
     fn serve_request(&mut self, _stream: &mut FramedSocket) -> Result<()> {
         Err(Error::from(Refusal::not_offered()))
     }
+}
+
+/// The bytes that peers have moved through an engine's own threads, which only `tcp` needs.
+#[derive(Default)]
+pub(crate) struct ServedBytes {
+    pub read: AtomicU64,
+    pub written: AtomicU64,
 }

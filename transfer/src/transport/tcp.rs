@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use socket2::Socket;
 
-use super::{Caller, Channel, Context, Driver, Job, Service};
+use super::{Caller, Channel, Context, Driver, Job, ServedBytes, Service};
 use crate::fence::{Access, AccessRequest, FencingToken, Refusal};
 use crate::sys::socket::FramedSocket;
 use crate::sys::threads::cores;
@@ -274,6 +274,11 @@ impl Service for TcpService {
             let entry = caller.regions.entry(region)?;
             Ok((admission, entry.info.pieces(&extents, bytes)?.0, entry))
         });
+        if admitted.is_ok() {
+            let ServedBytes { read, written } = &*caller.served;
+            let total = if direction == Direction::Read { read } else { written };
+            total.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed);
+        }
         match (admitted, direction) {
             (Ok((_admission, pieces, entry)), Direction::Read) => {
                 let (span, place) = (Span::new(&pieces, bytes), entry.info.place);

@@ -48,15 +48,15 @@ pub fn run(args: Args) -> Result<()> {
 fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<Vec<Check>> {
     let cluster = client.admin().cluster_status()?;
     let findings = links::findings(&cluster);
-    let status = cluster.status;
-    let mut checks = vec![match status::problems(&status).join(", ") {
+    let status = &cluster.status;
+    let mut checks = vec![match status::problems(&cluster).join(", ") {
         problems if problems.is_empty() => {
             let masters = counted(status.masters.len() as u64, "master");
             let stores = counted(status.stores.len() as u64, "store");
             Check::new(Verdict::Ok, "cluster", format!("healthy, with {masters} and {stores}"))
         }
         problems => {
-            let advice = status::advice(&status, flag).join(" ");
+            let advice = status::advice(&cluster, flag).join(" ");
             Check::new(Verdict::Fault, "cluster", format!("{problems}. {advice}"))
         }
     }];
@@ -66,7 +66,7 @@ fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<
         checks.extend(stores::examine(client, store, has_gpu));
     }
     if checks.iter().all(|check| check.verdict != Verdict::Fault) {
-        checks.push(match stores::round_trip(client, &status) {
+        checks.push(match stores::round_trip(client, status) {
             Ok(detail) => Check::new(Verdict::Ok, "put and get", detail),
             Err(error) => Check::new(Verdict::Fault, "put and get", error),
         });
