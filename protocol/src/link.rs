@@ -32,6 +32,9 @@ pub struct LinkReport {
     pub host: String,
     /// Its process id there.
     pub pid: u32,
+    /// Whether it has lately named keys. An idle client with sound links sends nothing, so an idle
+    /// one with faults must not count against a store.
+    pub is_in_use: bool,
     /// At most [`LinkReport::MAX_FAULTS`].
     pub faults: Vec<(StoreId, LinkFault)>,
 }

@@ -1,6 +1,8 @@
 import asyncio
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,6 +54,28 @@ def test_a_put_follows_the_work_queued_on_the_current_stream(cluster, client, ap
         put("a")
     store.close()
     assert client.get("a") == b"\x07" * (1 << 20)
+
+
+@needs_gpu
+def test_a_large_put_waits_for_a_busy_stream_only_once(cluster):
+    pages, stream = torch.ones(48, 1 << 20, dtype=torch.uint8, device="cuda"), torch.cuda.Stream()
+    ended = threading.Event()
+
+    def keep_busy():
+        with torch.cuda.stream(stream):
+            while not ended.is_set():
+                torch.cuda._sleep(LONG_KERNEL_CYCLES)
+                stream.synchronize()
+
+    with cluster.connect(namespace="busy", timeout=3) as client, ThreadPoolExecutor(1) as thread:
+        client.put("warm-up", pages[0])
+        thread.submit(keep_busy)
+        try:
+            # A wait of a quarter of a second for each page would outlast the timeout.
+            client.with_options(stream=stream.cuda_stream).put("a", list(pages))
+        finally:
+            ended.set()
+        assert client.get("a") == b"\x01" * pages.nbytes
 
 
 @needs_gpu

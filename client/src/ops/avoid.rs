@@ -17,6 +17,8 @@ const MAX_SURVEYED: usize = 256;
 pub(super) struct Avoided {
     /// Those that this call has failed to write to.
     failed: Vec<StoreId>,
+    /// Those of them that would fail it again.
+    hopeless: Vec<StoreId>,
     /// Those that this round began with.
     known: Vec<StoreId>,
     /// Whether some of those may work after all.
@@ -36,8 +38,8 @@ enum Survey {
 
 impl Avoided {
     pub fn new() -> Self {
-        let (failed, known, survey) = (Vec::new(), Vec::new(), Survey::NotNeeded);
-        Self { failed, known, has_hope: false, is_narrowed: false, survey }
+        let ((failed, hopeless, known), survey) = (Default::default(), Survey::NotNeeded);
+        Self { failed, hopeless, known, has_hope: false, is_narrowed: false, survey }
     }
 
     pub fn begin_round(&mut self, call: &Call, replicas: u8) -> Result<()> {
@@ -46,7 +48,9 @@ impl Avoided {
             survey(call, replicas.into())?;
         }
         let health = call.session.links.health.lock();
-        let may_work = |store: &StoreId| health.standing(*store) != Standing::Unreachable;
+        let may_work = |store: &StoreId| {
+            health.standing(*store) != Standing::Unreachable && !self.hopeless.contains(store)
+        };
         if self.is_narrowed && self.has_hope {
             self.failed.retain(|store| !may_work(store));
         }
@@ -72,6 +76,9 @@ impl Avoided {
     pub fn note_failure(&mut self, call: &Call, route: &Route, failure: &Failure) -> bool {
         if !self.failed.contains(&route.store) {
             self.failed.push(route.store);
+        }
+        if failure.is_permanent() && !self.hopeless.contains(&route.store) {
+            self.hopeless.push(route.store);
         }
         if self.is_last_resort(route.store) {
             self.is_narrowed |= failure.is_permanent();

@@ -84,6 +84,7 @@ impl Failure {
 }
 
 impl Share {
+    #[allow(unsafe_code)]
     pub fn run(
         &self,
         call: &Call,
@@ -94,20 +95,35 @@ impl Share {
         let (links, timeout) = (&call.session.links, call.handle.timeout);
         let flow = if matches!(direction, Direction::Read) { Flow::Read } else { Flow::Write };
         let pace = Pace::new(links, route, flow, timeout, may_abandon);
-        let mut stall = (timeout / 3).clamp(SHORTEST_STALL, LONGEST_STALL);
-        let was_unreachable = links.health.lock().standing(route.store) == Standing::Unreachable;
-        if was_unreachable {
-            stall = stall.min(UNREACHABLE_STALL);
-        }
+        let is_unreachable = || links.health.lock().standing(route.store) == Standing::Unreachable;
+        let was_unreachable = is_unreachable();
+        let longest = if was_unreachable { UNREACHABLE_STALL } else { LONGEST_STALL };
+        let stall = (timeout / 3).clamp(SHORTEST_STALL, longest);
+        let goes_on = |bytes| pace.goes_on(bytes);
+        let mut batch = self.batch(call, route, direction);
+        batch.stall = Some(stall);
+        batch.observe(&goes_on);
+        let peer = call.session.engine.peer(&route.address, Some(route.incarnation));
+
         let (mut moved, mut rest) = (Moved::default(), &self.pieces[..]);
         while !rest.is_empty() {
             let (count, bytes) =
                 next_slice(call, route, flow, rest, self.bytes - moved.arrived_bytes);
             let slice = rest.split_off(..count).expect("a slice is part of the rest");
-            let started = Instant::now();
-            match self.transfer(call, route, direction, slice, stall, &pace) {
-                Ok(transport) => {
-                    pace.note_success(bytes, started.elapsed(), transport);
+            let is_first_of_several = moved.transport.is_none() && !rest.is_empty();
+            // SAFETY: every piece lies within a `Source` (for a write) or a `Target` (for a read)
+            // that the running put or get borrows, and those types guarantee their memory. Nothing
+            // touches the pieces once `transfer` has returned.
+            let mut transfer = || unsafe {
+                if is_first_of_several {
+                    peer.wait_for_stream(&mut batch)?;
+                }
+                let started = Instant::now();
+                Ok((peer.transfer(&batch.slice(slice))?, started.elapsed()))
+            };
+            match transfer() {
+                Ok((transport, took)) => {
+                    pace.note_success(bytes, took, transport);
                     match flow {
                         Flow::Read => call.session.counters.count_read(transport, bytes),
                         Flow::Write => call.session.counters.count_written(transport, bytes),
@@ -116,8 +132,10 @@ impl Share {
                     moved.arrived_bytes += bytes;
                 }
                 Err(error) => {
+                    // A probe may have reached the store meanwhile.
+                    let is_still_unreachable = was_unreachable && is_unreachable();
                     let cause = match blame(call, route, &error, stall, &pace) {
-                        true if was_unreachable => Cause::StillUnreachable,
+                        true if is_still_unreachable => Cause::StillUnreachable,
                         false if pace.is_abandoned() => Cause::Abandoned,
                         _ => Cause::Other,
                     };
@@ -129,35 +147,19 @@ impl Share {
         moved
     }
 
-    #[allow(unsafe_code)]
-    fn transfer(
-        &self,
-        call: &Call,
-        route: &Route,
-        direction: Direction,
-        pieces: &[Piece],
-        stall: Duration,
-        pace: &Pace,
-    ) -> transfer::Result<Transport> {
-        let goes_on = |bytes| pace.goes_on(bytes);
+    fn batch<'a>(&'a self, call: &'a Call, route: &Route, direction: Direction) -> Batch<'a> {
         let mut batch = match direction {
-            Direction::Read => Batch::read(route.region, pieces, call.copy_deadline),
+            Direction::Read => Batch::read(route.region, &self.pieces, call.copy_deadline),
             Direction::Write(epoch) => {
-                let mut batch = Batch::write(route.region, pieces, call.copy_deadline);
+                let mut batch = Batch::write(route.region, &self.pieces, call.copy_deadline);
                 batch.epoch = Some(epoch);
                 batch
             }
         };
         batch.memory = self.memory.unwrap_or_default();
         batch.stream = call.handle.stream;
-        batch.stall = Some(stall);
         batch.cancel = call.handle.cancel.as_ref();
-        batch.observe(&goes_on);
-        let peer = call.session.engine.peer(&route.address, Some(route.incarnation));
-        // SAFETY: every piece lies within a `Source` (for a write) or a `Target` (for a read) that
-        // the running put or get borrows, and those types guarantee their memory. Nothing touches
-        // the pieces once `transfer` has returned.
-        unsafe { peer.transfer(&batch) }
+        batch
     }
 }
 

@@ -74,11 +74,13 @@ impl Heartbeat {
     fn report_links(&mut self, now: Instant, deadline: Instant) {
         let Some(leader) = *self.master.leader_term().borrow() else { return };
         let (report, links) = (self.links.report(leader.cluster), self.links.clone());
-        let is_due = now >= self.reported.1
-            && (links.is_in_use.swap(false, Ordering::Relaxed) || !report.faults.is_empty());
+        let is_due = now >= self.reported.1 && (report.is_in_use || !report.faults.is_empty());
         let is_wanted = is_due || report.faults != self.reported.0;
         if !is_wanted || self.is_leader_old.load(Ordering::Relaxed) {
             return;
+        }
+        if is_due {
+            links.is_in_use.store(false, Ordering::Relaxed);
         }
         let faults = report.faults.clone();
         self.reported = (faults.clone(), now + LinkReport::INTERVAL);

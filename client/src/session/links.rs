@@ -1,12 +1,12 @@
 //! The stores' health as all threads share it, and the probes that keep it current.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::wire::{ClusterId, RegionId};
 use kvmesh_protocol::{LinkReport, StoreId};
-use kvmesh_transfer::{self as transfer, Batch, Engine, Peer, Piece};
+use kvmesh_transfer::{self as transfer, Batch, Engine, Peer, Piece, Transport};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -41,7 +41,8 @@ impl Links {
     pub fn report(&self, cluster: ClusterId) -> LinkReport {
         let (client, host, pid) =
             (self.engine.incarnation(), self.host.clone(), std::process::id());
-        LinkReport { cluster, client, host, pid, faults: self.health.lock().faults() }
+        let (is_in_use, faults) = (self.is_in_use.load(Relaxed), self.health.lock().faults());
+        LinkReport { cluster, client, host, pid, is_in_use, faults }
     }
 
     /// Starts the probes that are due. Each has a thread, which ends with it or with the engine.
@@ -94,7 +95,14 @@ impl Links {
         let length = ((usual * PROBE_SECONDS) as u64).clamp(PROBE_BYTES.0, PROBE_BYTES.1);
         let pieces = [Piece { local: 0, remote: 0, length: length.min(region.length) }];
         let scratch = self.engine.allocate(length)?;
-        peer.warm(id, Instant::now() + ANSWER_WITHIN)?;
+        // One byte first, so that setting up is not timed. A copy through a mapping has no link.
+        let first = [Piece { length: 1, ..pieces[0] }];
+        let first = Batch::read(id, &first, Instant::now() + ANSWER_WITHIN);
+        match peer.transfer_region(&scratch, &first) {
+            Ok(Transport::Tcp | Transport::Rdma) => {}
+            Ok(_) => return Ok(Standing::Good),
+            Err(_) => return Ok(Standing::Slow),
+        }
         let allowed = (STRAGGLER_FACTOR * length as f64 / usual).clamp(PROBE_SECONDS, 10.0);
         let deadline = Instant::now() + Duration::from_secs_f64(allowed);
         let read = peer.transfer_region(&scratch, &Batch::read(id, &pieces, deadline));

@@ -70,7 +70,10 @@ impl LinkReports {
         links
     }
 
-    fn tally(&mut self, LinkReport { host, faults, .. }: &LinkReport, change: isize) {
+    fn tally(&mut self, LinkReport { host, is_in_use, faults, .. }: &LinkReport, change: isize) {
+        if !is_in_use {
+            return;
+        }
         let count = |hosts: &mut Hosts| {
             let clients = hosts.entry(host.clone()).or_default();
             *clients = clients.saturating_add_signed(change);

@@ -99,9 +99,16 @@ impl Client {
             return;
         }
         let hosts = if self.task.has_bug(Bug::OneClientCondemns) { 2 * CLIENTS } else { 1 };
-        for number in (0..hosts).map(|it| 100 * it + self.task.id) {
+        for number in (self.task.id..).step_by(100).take(hosts) {
             let (client, host) = (Incarnation::from_bits(number as u128), number.to_string());
-            let report = LinkReport { cluster, client, host, pid: 1, faults: faults.clone() };
+            let report = LinkReport {
+                cluster,
+                client,
+                host,
+                pid: 1,
+                is_in_use: true,
+                faults: faults.clone(),
+            };
             self.task.send(Request::Links(report).into());
         }
     }

@@ -88,6 +88,20 @@ impl Peer {
         unsafe { Plan::new(batch)?.run(&self.remote, batch, &self.remote.begin_call(), &deadline) }
     }
 
+    /// Waits for the GPU work that `batch` follows, so that transfers of any of its pieces need not
+    /// wait for work that is queued later. It is for kvmesh's client, which moves a batch in slices.
+    ///
+    /// # Safety
+    /// As for [`Self::transfer`].
+    #[doc(hidden)]
+    pub unsafe fn wait_for_stream(&self, batch: &mut Batch) -> Result<()> {
+        let deadline = Deadline::of(batch, &self.remote.local.workers.closed);
+        // SAFETY: guaranteed by the caller.
+        unsafe { Plan::new(batch) }?.wait_for_stream(&deadline)?;
+        batch.has_waited = true;
+        Ok(())
+    }
+
     /// [`Self::transfer`] with each [`Piece::local`](crate::Piece::local) an offset in `local`.
     /// `batch.stream` must be 0.
     pub fn transfer_region(&self, local: &Region, batch: &Batch) -> Result<Transport> {

@@ -45,11 +45,20 @@ impl Plan {
             return Err(Error::invalid("a piece has a null address, or numbers beyond any memory"));
         }
         let parts = gpu::sort(batch.pieces, batch.memory)?.into_iter().map(|(place, pieces)| {
+            if batch.has_waited {
+                return Ok(Part { place, pieces, after: None });
+            }
             // SAFETY: guaranteed by the caller.
             let after = unsafe { gpu::StreamEvent::on(place, batch.stream)? };
             Ok(Part { place, pieces, after })
         });
         Ok(Self { parts: parts.collect::<Result<_>>()? })
+    }
+
+    /// Waits on the host. A wait queued on our stream would count as a copy in flight, so a long
+    /// kernel would delay the peer's fences.
+    pub fn wait_for_stream(&self, deadline: &Deadline) -> Result<()> {
+        self.parts.iter().flat_map(|part| &part.after).try_for_each(|it| it.wait(deadline))
     }
 
     /// # Safety
@@ -61,9 +70,7 @@ impl Plan {
         scope: &CallScope,
         deadline: &Deadline,
     ) -> Result<Transport> {
-        // Wait on the host. A wait queued on our stream would count as a copy in flight, so a long
-        // kernel would delay the peer's fences.
-        self.parts.iter().flat_map(|part| &part.after).try_for_each(|it| it.wait(deadline))?;
+        self.wait_for_stream(deadline)?;
         let epoch = batch.epoch.filter(|_| batch.direction == Direction::Write);
         remote.with_connection(deadline, |connection| {
             let token = FencingToken { epoch, ..scope.token_for(connection)? };

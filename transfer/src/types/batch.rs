@@ -105,6 +105,8 @@ pub struct Batch<'a> {
     /// Stops the batch on request.
     pub cancel: Option<&'a Cancel>,
     pub(crate) observer: Option<Observer<'a>>,
+    /// Set by `Peer::wait_for_stream`.
+    pub(crate) has_waited: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -134,6 +136,12 @@ impl<'a> Batch<'a> {
     #[doc(hidden)]
     pub fn observe(&mut self, goes_on: &'a (dyn Fn(u64) -> bool + Sync)) {
         self.observer = Some(Observer(goes_on));
+    }
+
+    /// The same batch with only these of its pieces. It is for kvmesh's client.
+    #[doc(hidden)]
+    pub fn slice(&self, pieces: &'a [Piece]) -> Self {
+        Self { pieces, ..*self }
     }
 
     /// The same batch with no pieces and no way to cancel it.
@@ -166,6 +174,7 @@ impl<'a> Batch<'a> {
             stall,
             cancel,
             observer: None,
+            has_waited: false,
         }
     }
 }

@@ -104,13 +104,22 @@ impl<'a> Deadline<'a> {
     /// Takes a lock whose holder may be waiting for a peer. It polls with backoff instead of
     /// parking, which would be unsafe across a fork: see `sys::threads::Monitor`.
     pub fn lock<'m, T>(&self, mutex: &'m Mutex<T>) -> Result<MutexGuard<'m, T>> {
+        // The holder may be busy on this host, which says nothing of the peer's speed.
+        Self::poll_lock(mutex, || self.check_progress())
+    }
+
+    /// [`Self::lock`] for a holder that works on this host alone, so that waiting is no stall.
+    pub fn lock_local<'m, T>(&self, mutex: &'m Mutex<T>) -> Result<MutexGuard<'m, T>> {
+        Self::poll_lock(mutex, || self.check().map(|()| self.note_progress()))
+    }
+
+    fn poll_lock<T>(mutex: &Mutex<T>, check: impl Fn() -> Result<()>) -> Result<MutexGuard<'_, T>> {
         let mut pause = Duration::from_micros(10);
         loop {
             if let Some(guard) = mutex.try_lock() {
                 return Ok(guard);
             }
-            // The holder may be busy on this host, which says nothing of the peer's speed.
-            self.check_progress()?;
+            check()?;
             std::thread::sleep(pause);
             pause = (pause * 2).min(POLL_INTERVAL / 10);
         }

@@ -4,7 +4,6 @@ use kvmesh_protocol::limits::{MAX_KEYS_PER_CALL, check_count};
 use kvmesh_protocol::{self as protocol, CheckDisk, Copied, Poll, Refusal, Report, Response};
 
 use super::stores::identify;
-use crate::catalog::Availability;
 use crate::catalog::record::{CopyJob, Record};
 use crate::catalog::types::{Absence, CopyPath, ReplicaId, StoreId};
 use crate::leader::components::Components;

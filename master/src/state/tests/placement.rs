@@ -84,7 +84,14 @@ fn an_empty_store_in_a_full_pool_gets_more_than_its_share_but_not_all() {
 fn report(cluster: &mut Cluster, client: u128, host: &str, unreachable: &[StoreId]) {
     let faults = unreachable.iter().map(|&store| (store, LinkFault::Unreachable)).collect();
     let (client, host) = (wire::Incarnation::from_bits(client), host.to_owned());
-    cluster.ask(Request::Links(LinkReport { cluster: CLUSTER, client, host, pid: 1, faults }));
+    cluster.ask(Request::Links(LinkReport {
+        cluster: CLUSTER,
+        client,
+        host,
+        pid: 1,
+        is_in_use: true,
+        faults,
+    }));
     cluster.advance(SECOND / 10);
 }
 
@@ -104,6 +111,21 @@ fn a_few_clients_that_cannot_reach_a_store_do_not_take_it_from_the_rest() {
     assert_eq!(cluster.status().bad_links.0.unwrap().len(), 10);
     cluster.advance(17 * SECOND);
     assert_eq!(cluster.status().bad_links.0, None);
+}
+
+#[test]
+fn idle_clients_that_cannot_reach_a_store_are_listed_and_do_not_count_against_it() {
+    let mut cluster = Cluster::new();
+    let faults = vec![(cluster.add_store("cut", 16 * MIB), LinkFault::Unreachable)];
+    for number in 0..4 {
+        let (client, host) = (wire::Incarnation::from_bits(number), number.to_string());
+        let faults = faults.clone();
+        let idle = LinkReport { cluster: CLUSTER, client, host, pid: 1, is_in_use: false, faults };
+        cluster.ask(Request::Links(idle));
+    }
+    cluster.advance(SECOND);
+    assert!(cluster.status().healthy);
+    assert_eq!(cluster.status().bad_links.0.unwrap().len(), 4);
 }
 
 #[test]

@@ -96,7 +96,7 @@ impl RegisteredRange {
 
     /// Registers at most one more chunk, and returns the keys once there are all.
     fn advance(&self, device: &Arc<Device>, deadline: &Deadline) -> Result<Option<KeyPair>> {
-        let mut devices = deadline.lock(&self.devices)?;
+        let mut devices = deadline.lock_local(&self.devices)?;
         let devices = devices.as_mut().ok_or_else(|| Error::declined("the memory was released"))?;
         if let Some(keys) = devices.get(&device.name).and_then(|known| known.keys.clone()) {
             return Ok(Some(keys));
