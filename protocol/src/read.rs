@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvmesh_wire::{Address, ClusterId};
+use kvmesh_wire::{Added, Address, ClusterId, Tag};
 use serde::{Deserialize, Serialize};
 
 use crate::{HoldId, Keys, Pin, Placements, ReplicaId, Route, Tier};
@@ -119,6 +119,8 @@ pub struct List {
     pub prefix: String,
     /// 0, or the last page's [`Page::next`].
     pub cursor: u64,
+    /// Also the keys that only stores which are away have, so that a removal covers them.
+    pub with_away: Added<bool, { Tag::WithAway as u16 }>,
 }
 
 /// One key of a listing.

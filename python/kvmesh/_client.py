@@ -176,9 +176,10 @@ class Client(Closable):
                 infos[at] = ObjectInfo(answer[0], [Replica(*it) for it in answer[1]], *answer[2:])
         return Results(infos, dict(sorted(errors.items())), [])
 
-    def keys(self, prefix: str = "") -> list[str]:
-        """List the keys that start with `prefix`, in no particular order."""
-        return self._core.keys(prefix)
+    def keys(self, prefix: str = "", *, away: bool = False) -> list[str]:
+        """List the keys that start with `prefix`, in no particular order. With `away`, include
+        those that only stores which are away have, as a removal should."""
+        return self._core.keys(prefix, away)
 
     def prefix_by_host(self, keys: Sequence[str]) -> dict[str, int]:
         """Say how many keys, from the first, each host has in any tier. This neither holds them

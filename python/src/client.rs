@@ -202,8 +202,11 @@ impl Client {
         outcome(py, answers, |answer| (Some(report::stat(answer)), None))
     }
 
-    fn keys(&self, py: Python<'_>, prefix: &str) -> PyResult<Vec<String>> {
-        let list = |client: kvmesh::Client| client.list(prefix).map(|it| Ok(it?.key)).collect();
+    fn keys(&self, py: Python<'_>, prefix: &str, away: bool) -> PyResult<Vec<String>> {
+        let list = |client: kvmesh::Client| match away {
+            false => client.list(prefix).map(|it| Ok(it?.key)).collect(),
+            true => client.list_with_away(prefix).map(|it| Ok(it?.key)).collect(),
+        };
         self.call::<kvmesh::Result<_>>(py, list)?.map_err(from_store)
     }
 

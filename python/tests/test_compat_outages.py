@@ -1,6 +1,7 @@
 """The drop-in while a master or space is missing."""
 
 import signal
+import tempfile
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 
 import kvmesh
-from support import PATIENCE, eventually, pause, run_python
+from support import PATIENCE, Processes, eventually, pause, run_python
 
 
 def set_up(master, lent=0):
@@ -83,4 +84,24 @@ def test_a_put_that_nothing_can_help_is_refused_at_once(monkeypatch):
         for _ in range(4):
             assert [store.put("a", b"x"), store.put("a", b"x", twice)] == [-200, -200]
         assert time.monotonic() - started < 10
+        store.close()
+
+
+def test_remove_all_covers_a_store_that_is_away():
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as memory,
+        Processes("8MiB", "--memory-dir", memory) as processes,
+        kvmesh.Client(processes.address) as client,
+    ):
+        store, _ = set_up(processes.address)
+        kept = client.with_options(namespace="kept")
+        eventually(lambda: client.status()["cluster_version"] >= 3)
+        assert store.put("outdated", b"x") == 0 and kept.put("a", b"x")
+        processes.store.terminate()
+        eventually(lambda: not kept.keys())
+        assert kept.keys(away=True) == ["a"]
+        store.remove_all()
+        processes.restart("store")
+        eventually(lambda: "a" in kept)
+        assert store.is_exist("outdated") == 0
         store.close()

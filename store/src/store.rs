@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use actix::Actor;
 use kvmesh_http::HttpServer;
-use kvmesh_protocol::Request;
 use kvmesh_protocol::wire::{Address, ForkGuard};
+use kvmesh_protocol::{Refusal, Request};
 use kvmesh_rpc::{MasterClient, Options, RpcError, SystemThread};
 use kvmesh_transfer::{Engine, EngineConfig};
 
@@ -120,7 +120,10 @@ impl Drop for Store {
             let suspend = || master.begin(Request::Suspend(joined).into(), deadline);
             // An older master refuses that request.
             if !keeps_memory
-                || matches!(suspend().wait(LEAVE_TIMEOUT), Some(Err(RpcError::Refused(_))))
+                || matches!(
+                    suspend().wait(LEAVE_TIMEOUT),
+                    Some(Err(RpcError::Refused(Refusal::Invalid(_))))
+                )
             {
                 master.flush_on_close([Request::Leave(joined)], LEAVE_TIMEOUT);
             }

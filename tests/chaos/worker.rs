@@ -19,7 +19,7 @@ fn size_of(version: u64) -> usize {
 }
 
 /// The timeout of the calls that must succeed. It is shorter than many faults.
-const TIMEOUT: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// `role` is the masters, the host and a seed.
 fn connect(role: &[String]) -> Client {

@@ -20,9 +20,10 @@ pub const STORES: std::ops::Range<usize> = 3..6;
 pub const CLIENTS: std::ops::Range<usize> = 6..10;
 pub const HOSTS: [usize; 10] = [0, 1, 2, 3, 4, 5, 3, 4, 5, 6];
 
-/// A fault may or may not outlast these timeouts.
-const MASTER_FLAGS: &[&str] = &["--writer-timeout=2s", "--lost-after=4s", "--snapshot-every=1MiB"];
-const FAULT_MILLIS: std::ops::Range<u64> = 200..5500;
+/// A fault may or may not outlast these timeouts. They outlast the 2 s after which a caller that is
+/// cut from the leader goes through a follower.
+const MASTER_FLAGS: &[&str] = &["--writer-timeout=4s", "--lost-after=4s", "--snapshot-every=1MiB"];
+const FAULT_MILLIS: std::ops::Range<u64> = 200..7500;
 
 const SLOW_MEGABITS_PER_SECOND: u64 = 5;
 

@@ -137,7 +137,12 @@ fn answers_that_wait_for_paused_followers_take_bounded_memory() {
     let cluster = Cluster::start(3, &["8MiB"]);
     let (client, keys) = (cluster.client(), keys(&"long".repeat(250), 4096));
     put_all(&client, &keys, 64, &PutOptions::default());
-    let list = List { namespace: client.namespace().into(), prefix: String::new(), cursor: 0 };
+    let list = List {
+        namespace: client.namespace().into(),
+        prefix: String::new(),
+        cursor: 0,
+        with_away: Default::default(),
+    };
     let (request, mut calls) = (Arc::new(Request::List(list)), Vec::new());
     (1..=100)
         .for_each(|id| frame::append(&Call { id, request: request.clone() }, &mut calls).unwrap());

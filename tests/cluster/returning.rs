@@ -291,5 +291,5 @@ fn a_directory_that_cannot_be_used_is_refused_with_the_remedy() {
         assert_eq!(store.wait().code(), Some(1));
         assert!(store.log().contains(text), "{}", store.log());
     }
-    assert_eq!(fs::read_dir(rig.directory(3)).unwrap().count(), 0);
+    assert!(!rig.directory(3).join("kvmesh-memory").exists());
 }

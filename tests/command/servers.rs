@@ -142,5 +142,5 @@ fn completions_offer_commands_and_flags() {
         crate::run::feed(&mut std::process::Command::new("bash"), "", ask.as_bytes()).text()
     };
     assert_eq!(complete("node dr"), "drain\n");
-    assert_eq!(complete("store --mem"), "--memory\n");
+    assert_eq!(complete("store --mem"), "--memory --memory-dir\n");
 }

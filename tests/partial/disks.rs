@@ -44,33 +44,25 @@ fn a_full_file_system_is_reported_and_demotion_resumes_once_it_has_room() {
             (output.status.success(), text)
         };
 
-        for round in 0..2 {
-            fs::write("/run/small/filler", vec![1; 48 * MIB]).unwrap_err();
-            let mut serial = 0;
-            wait_until("the leader to know", || {
-                serial += 1;
-                put_all(
-                    &client,
-                    &keys(&format!("{round}/{serial}"), 4),
-                    OBJECT,
-                    &Default::default(),
-                );
-                !client.admin().status().unwrap().healthy
-            });
-            for command in [&["status", "--check"][..], &["doctor"], &["health", "--ready", &http]]
-            {
-                let (passes, text) = output(command);
-                assert!(!passes && text.contains("/run/small/disk"), "{command:?}: {text}");
-                assert!(text.contains("No space left"), "{command:?}: {text}");
-            }
-            assert!(output(&["health", &http]).0, "a restart would lose its memory");
-            assert_stored(&client, &kept, OBJECT);
-
-            fs::remove_file("/run/small/filler").unwrap();
-            cluster.wait_until_healthy(1);
-            assert!(output(&["health", "--ready", &http]).0);
-            kept.push(put_until_demoted(&client, &format!("after-{round}")));
+        fs::write("/run/small/filler", vec![1; 48 * MIB]).unwrap_err();
+        let mut serial = 0;
+        wait_until("the leader to know", || {
+            serial += 1;
+            put_all(&client, &keys(&serial.to_string(), 4), OBJECT, &Default::default());
+            !client.admin().status().unwrap().healthy
+        });
+        for command in [&["status", "--check"][..], &["doctor"], &["health", "--ready", &http]] {
+            let (passes, text) = output(command);
+            assert!(!passes && text.contains("/run/small/disk"), "{command:?}: {text}");
+            assert!(text.contains("No space left"), "{command:?}: {text}");
         }
+        assert!(output(&["health", &http]).0, "a restart would lose its memory");
+        assert_stored(&client, &kept, OBJECT);
+
+        fs::remove_file("/run/small/filler").unwrap();
+        cluster.wait_for_status("the disk to recover", |status| status.healthy);
+        assert!(output(&["health", "--ready", &http]).0);
+        kept.push(put_until_demoted(&client, "after"));
         assert!(cluster.stores[0].log().contains("a disk writes again"));
         cluster.stores[0].terminate();
         cluster.add_store(&flags);

@@ -55,6 +55,8 @@ pub enum Tag {
     FailingDisks = 11,
     /// The stores that are away, in the answer to a status request.
     AwayStores = 20,
+    /// Whether a listing includes the objects that are away.
+    WithAway = 21,
 }
 
 /// A field that protocol 1 does not have. It is `None` if the sender did not set it, does not know

@@ -167,7 +167,16 @@ impl Client {
     /// The keys that start with `prefix`, fetched page by page, in no particular order. A key that
     /// exists throughout appears exactly once. The first error ends the listing.
     pub fn list(&self, prefix: &str) -> impl Iterator<Item = Result<Listed>> + Send + use<> {
-        lookup::Listing::new(self.handle.clone(), prefix)
+        lookup::Listing::new(self.handle.clone(), prefix, false)
+    }
+
+    /// Like [`Client::list`], with the keys that only stores which are away have. Use it to choose
+    /// keys to remove, or those would return with their stores.
+    pub fn list_with_away(
+        &self,
+        prefix: &str,
+    ) -> impl Iterator<Item = Result<Listed>> + Send + use<> {
+        lookup::Listing::new(self.handle.clone(), prefix, true)
     }
 
     /// Removes objects, held or not. Each result says whether the key had one.

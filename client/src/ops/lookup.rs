@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_REQUEST};
+use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::{
     Absence, Found, HoldFor, HoldId, List, Locate, Located, Purpose, Request, Route,
 };
@@ -185,20 +186,29 @@ pub(crate) fn stat(
 pub(crate) struct Listing {
     handle: Handle,
     prefix: String,
+    with_away: bool,
     cursor: Option<u64>,
     page: std::vec::IntoIter<kvmesh_protocol::Listed>,
 }
 
 impl Listing {
-    pub(crate) fn new(handle: Handle, prefix: &str) -> Self {
-        Self { handle, prefix: prefix.to_owned(), cursor: Some(0), page: Default::default() }
+    pub(crate) fn new(handle: Handle, prefix: &str, with_away: bool) -> Self {
+        Self {
+            handle,
+            prefix: prefix.to_owned(),
+            with_away,
+            cursor: Some(0),
+            page: Default::default(),
+        }
     }
 
     fn fetch(&mut self, cursor: u64) -> Result<()> {
         let call = Call::begin(&self.handle, 0, 0)?;
         limits::check_name("prefix", &self.prefix)?;
         call.check()?;
-        let list = List { namespace: call.namespace(), prefix: self.prefix.clone(), cursor };
+        let with_away = Added(self.with_away.then_some(true));
+        let list =
+            List { namespace: call.namespace(), prefix: self.prefix.clone(), cursor, with_away };
         let page = payload!(call.ask(Request::List(list))?, Page)?;
         (self.page, self.cursor) = (page.entries.into_iter(), page.next);
         Ok(())

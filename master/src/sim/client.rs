@@ -98,7 +98,8 @@ impl Client {
         if self.reported.replace(faults.clone()).as_ref() == Some(&faults) {
             return;
         }
-        let hosts = if self.task.has_bug(Bug::OneClientCondemns) { 2 * CLIENTS } else { 1 };
+        let condemns = self.task.has_bug(Bug::OneClientCondemns) && !faults.is_empty();
+        let hosts = if condemns { 2 * CLIENTS } else { 1 };
         for number in (self.task.id..).step_by(100).take(hosts) {
             let (client, host) = (Incarnation::from_bits(number as u128), number.to_string());
             let report = LinkReport {

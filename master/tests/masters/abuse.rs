@@ -85,7 +85,12 @@ fn mutated_requests_are_all_answered() {
             2 => Request::Edit(EditKeys { id, namespace, keys, edit }),
             3 => locate(0..1),
             4 => Request::Confirm(Confirm { cluster: member.cluster, replicas }),
-            5 => Request::List(List { namespace, prefix: String::new(), cursor: sequence }),
+            5 => Request::List(List {
+                namespace,
+                prefix: String::new(),
+                cursor: sequence,
+                with_away: true.into(),
+            }),
             6 => Request::Stat { namespace, keys },
             7 => Request::ChangeNamespace(namespace, NamespaceChange::Quota(Some(sequence))),
             _ => Request::CheckDisk(CheckDisk { member, disk: DiskId(1), replicas: vec![] }),

@@ -187,7 +187,7 @@ class Writes(Connection):
             pattern = re.compile(key_text(regex_pattern))
         except re.error as error:
             raise InvalidError(f"{regex_pattern!r} is no regular expression: {error}") from None
-        keys, removed = list(filter(pattern.search, self._client.keys())), 0
+        keys, removed = list(filter(pattern.search, self._client.keys(away=True))), 0
         for first in range(0, len(keys), _KEYS_PER_REMOVAL):
             results = self._client.remove_many(keys[first : first + _KEYS_PER_REMOVAL], held=force)
             removed += sum(results.values)

@@ -118,18 +118,21 @@ pub fn confirm(
     Ok(Response::Flags(replicas.iter().map(exists).collect()))
 }
 
-pub fn list(cx: &Context, List { namespace, prefix, cursor }: &List) -> Page {
+pub fn list(cx: &Context, List { namespace, prefix, cursor, with_away }: &List) -> Page {
     let end = u64::from(cx.catalog.objects().end());
     let mut entries = Vec::new();
     let Some(namespace) = cx.catalog.namespaces().id(namespace) else {
         return Page { entries, next: None };
+    };
+    let is_listed = |it: Availability| {
+        it.is_readable() || (matches!(it, Availability::Away) && with_away.0 == Some(true))
     };
     let mut next = *cursor;
     while next < end && next - cursor < LISTED_SLOTS && entries.len() < MAX_KEYS_PER_REQUEST {
         if let Some((key, object)) = cx.catalog.objects().entry(next as Slot)
             && object.namespace == namespace
             && key.starts_with(prefix.as_bytes())
-            && cx.availability(next as Slot).is_readable()
+            && is_listed(cx.availability(next as Slot))
         {
             entries.push(Listed { key: String::from_utf8_lossy(key).into(), size: object.size });
         }

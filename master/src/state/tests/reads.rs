@@ -112,7 +112,12 @@ fn a_listing_meets_each_lasting_key_once() {
     }
     let (mut next, mut listed) = (Some(0), Vec::new());
     while let Some(cursor) = next {
-        let list = List { namespace: NAMESPACE.into(), prefix: "keep".into(), cursor };
+        let list = List {
+            namespace: NAMESPACE.into(),
+            prefix: "keep".into(),
+            cursor,
+            with_away: Default::default(),
+        };
         let Response::Page(page) = cluster.ask(Request::List(list)) else { panic!() };
         listed.extend(page.entries.into_iter().map(|entry| entry.key));
         next = page.next;
