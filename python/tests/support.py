@@ -38,6 +38,10 @@ def free_address():
             return f"127.0.0.1:{port}"
 
 
+def has_only_loopback():
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
 def python_command(script, *arguments):
     return [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
 

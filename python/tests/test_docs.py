@@ -4,9 +4,8 @@ import pytest
 
 from support import REPOSITORY, run_python
 
-EXAMPLES = re.findall(
-    r"```python\n(.*?)```", (REPOSITORY / "docs/python.md").read_text(), re.DOTALL
-)
+PAGES = "".join((REPOSITORY / "docs" / name).read_text() for name in ("python.md", "events.md"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

@@ -169,6 +169,11 @@ class Space:
     def __init__(self, cache: Cache, client: Client, asking: Client) -> None:
         self._cache, self._client, self._asking = cache, client, asking
 
+    @property
+    def namespace(self) -> str:
+        """Its name."""
+        return self._client.namespace
+
     def _ask(self, question: Callable[[], T]) -> T | None:
         if not self._cache.is_up:
             return None

@@ -1,5 +1,6 @@
 """Whole SGLang servers, on the GPU if there is one and otherwise on the CPU."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -17,6 +18,7 @@ from safetensors.torch import save_file
 
 import kvmesh
 from kvmesh.connectors import explain
+from routing import Indexer, needs_indexer
 from sglang_server import (
     ON_GPU,
     PAGE,
@@ -28,7 +30,7 @@ from sglang_server import (
     save_model,
     storage,
 )
-from support import PATIENCE, eventually, pause
+from support import PATIENCE, eventually, free_address, pause
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -333,3 +335,19 @@ def test_other_kinds_of_attention_hit_through_the_linker(serve, tmp_path, family
     writer, reader = (serve(connector, tmp_path / family) for _ in range(2))
     _, warm = compute_and_save(writer)
     assert reader.generate(PROMPT) == warm
+
+
+@needs_indexer
+@pytest.mark.parametrize("connector", [linker, storage])
+def test_dynamo_credits_the_pages_on_the_servers_host_until_they_go(pool, serve, model, connector):
+    port = free_address().split(":")[1]
+    events = json.dumps({"publisher": "zmq", "endpoint": f"tcp://*:{port}"})
+    server = serve(connector, model, f"--kv-events-config={events}").wait()
+    with contextlib.ExitStack() as stack:
+        indexer = Indexer(stack, f"tcp://127.0.0.1:{port}", PAGE)
+        # The flush tells routers to forget all of the server's pages.
+        compute_and_save(server)
+        eventually(lambda: indexer.credit(PROMPT) == (0, PROMPT_PAGES * PAGE))
+        with kvmesh.Client(pool.address, namespace=server.namespaces()[0]) as client:
+            client.clear()
+        eventually(lambda: indexer.credit(PROMPT) == (0, 0))

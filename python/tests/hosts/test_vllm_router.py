@@ -6,6 +6,7 @@ import json
 import subprocess
 import threading
 import time
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import kvmesh
 from support import PATIENCE, Processes, eventually, free_address
 from vllm_engine import connector, needs_vllm, prompt
-from vllm_server import Router, Server, needs_own_network, needs_router
+from vllm_server import Router, Server, Service, needs_own_network, needs_router
 
 pytestmark = [*needs_vllm, needs_own_network, needs_router]
 
@@ -61,18 +62,19 @@ class Deployment:
 
     def router(self, prefillers, decoders):
         flags = ["--vllm-pd-disaggregation", "--policy", "round_robin"]
+        flags += ["--health-check-interval-secs=1"]
         flags += [it for server in prefillers for it in ("--prefill", server.url)]
         flags += [it for server in decoders for it in ("--decode", server.url)]
         return Router(self.folder, *flags)
 
-    def answers(self, service, salt, fault=None, complete=None):
+    def answers(self, service, salt, fault=None, complete=Service.complete):
         """The salt makes the prompts new. The fault comes while requests are under way."""
 
         def answer(at):
             if fault is not None and at == FAULT_AFTER:
                 fault()
             options = {"max_tokens": NEW_TOKENS, "cache_salt": salt}
-            return (complete or type(service).complete)(service, PROMPTS[at], **options)
+            return complete(service, PROMPTS[at], **options)
 
         with ThreadPoolExecutor(AT_ONCE) as threads:
             return list(threads.map(answer, range(REQUESTS)))
@@ -181,13 +183,26 @@ def test_a_dead_store_costs_recomputations(deployment):
 
 
 @pytest.mark.parametrize("role", ["prefillers", "decoders"])
-def test_a_dead_engine_fails_no_request(deployment, role):
+def test_a_dead_engine_fails_only_what_the_router_sent_to_it(deployment, role):
+    """The router retries nothing between prefill and decode, so its client does."""
+    victim, resent = getattr(deployment, role)[1], []
+
+    def complete(router, tokens, **options):
+        try:
+            return router.complete(tokens, **options)
+        except urllib.error.HTTPError as error:
+            text = error.read().decode()
+            assert victim.url in text, text
+            resent.append(tokens)
+            time.sleep(0.5)
+            return complete(router, tokens, **options)
+
     prefillers, decoders = (
         [it for it in servers if it.process.is_alive()]
         for servers in (deployment.prefillers, deployment.decoders)
     )
     with deployment.router(prefillers, decoders) as router:
-        kill = getattr(deployment, role)[1].kill
-        assert deployment.answers(router.wait(), role, kill) == deployment.expected
+        assert deployment.answers(router.wait(), role, victim.kill, complete) == deployment.expected
+    print(f"dead {role}: {len(resent)} requests were sent again")
     deployment.check_recovered()
     eventually(deployment.holds_nothing)

@@ -7,14 +7,13 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import sys
 import time
 import urllib.request
 
 import pytest
 
-from support import free_address
+from support import free_address, has_only_loopback
 from vllm_engine import HAS_GPU, PROCESSES, default_options
 
 NEW_TOKENS = 48
@@ -25,7 +24,7 @@ needs_router = pytest.mark.skipif(
     reason="needs vllm-router: run scripts/test-hosts",
 )
 needs_own_network = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"],
+    not has_only_loopback(),
     reason="needs a network of its own, with only loopback: run scripts/test-hosts",
 )
 

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvmesh._native import Pieces
+from kvmesh.connectors import _announcer
 from kvmesh.connectors._cache import Cache, Space
 from kvmesh.connectors._logs import log
 from kvmesh.connectors.sglang._engine import UNKNOWN_WEIGHTS, Engine
+from kvmesh.connectors.sglang._events import Events
+from kvmesh.connectors.sglang._keys import PoolKeys
 
 
 class Connection:
@@ -15,7 +18,8 @@ class Connection:
     def __init__(self, settings: Mapping[str, Any], model_name: str = "") -> None:
         """`model_name` is all that is known of the model where there is no scheduler."""
         self._engine, self._model_name = Engine.current(), model_name
-        self._cache = Cache(settings)
+        self._announces = _announcer.is_wanted(settings)
+        self._cache = Cache(settings, {_announcer.SETTING})
         unknown = self._engine is not None and self._engine.first_weights == UNKNOWN_WEIGHTS
         self._unnamed = unknown and self._cache.identity is None
         if self._unnamed:
@@ -29,6 +33,16 @@ class Connection:
         self._format = page_format
         self._spaces.clear()
         self.space()
+
+    def announce(self, keys: PoolKeys) -> None:
+        """Tell routers which of a pool's pages lie on this host, if SGLang publishes events."""
+        if self._announces and (engine := self._engine) and engine.has_events:
+
+            def namespace() -> str | None:
+                space = self.space()
+                return None if space is None else space.namespace
+
+            engine.observer = Events(self._cache, engine, keys, namespace)
 
     def space(self) -> Space | None:
         """The namespace for the KV that SGLang has now, or None if that must not be shared."""
@@ -60,4 +74,6 @@ class Connection:
 
     def close(self) -> None:
         """Disconnect. Calls in progress fail."""
+        if self._engine is not None:
+            self._engine.observer = None
         self._cache.close()

@@ -10,10 +10,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import sglang
 import torch
+from sglang.srt.disaggregation.kv_events import AllBlocksCleared, is_kv_publisher_rank
 from sglang.srt.runtime_context import get_parallel, is_control_broadcast_local
 
 from kvmesh.connectors import _weights
@@ -39,6 +40,14 @@ _STARTED_SCHEDULER_NEEDS = (
     "weight_updater.offload_tags",
     "_request_dispatcher._mapping",
     "_request_dispatcher._mro_cache",
+)
+_EVENTS_NEED = (
+    "kv_events_publisher.kv_event_publisher.publish",
+    "tree_cache.insert",
+    "tree_cache.tree_core.storage_event_metadata",
+    "tree_cache.tree_core.get_parent_node_id",
+    "tree_cache.tree_core.get_last_hash_value",
+    "tree_cache.tree_core.is_root",
 )
 # Any other request that the weight updater handles may change the weights.
 _LEAVE_WEIGHTS_ALONE = (
@@ -106,6 +115,16 @@ def _gather(group: Any, own: list[Any]) -> list[Any]:
     return [it for rank in ranks for it in rank]
 
 
+class TreeObserver(Protocol):
+    """Hears of what routers should know."""
+
+    def after_insert(self, tree: Any, node: Any) -> None:
+        """A request's pages have entered the tree, and end at this node."""
+
+    def after_clear(self) -> None:
+        """SGLang has published that all its pages are gone."""
+
+
 class Engine:
     """One scheduler. It outlives connectors, which SGLang can detach and attach again."""
 
@@ -135,6 +154,10 @@ class Engine:
         self._steps_before_update: int | None = None
         self._steps_before_flush: int | None = None
         self._adapters: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self.has_events: bool = is_kv_publisher_rank(scheduler.server_args.kv_events_config)
+        self.observer: TreeObserver | None = None
+        self.publish: Callable[[Any], None]
+        """Sends a batch of KV events, from any thread, once the scheduler has started."""
         _after(scheduler, "_maybe_namespace_elastic_radix_cache", self._name_adapter)
         if self._started:
             self._follow_updates()
@@ -184,6 +207,27 @@ class Engine:
             is_updater = getattr(handler, "__self__", None) is scheduler.weight_updater
             if is_updater and handler.__name__ not in _LEAVE_WEIGHTS_ALONE:
                 dispatcher._mapping[kind] = partial(self._update, handler)
+        if self.has_events:
+            self._follow_tree()
+
+    def _follow_tree(self) -> None:
+        _require(self._scheduler, _EVENTS_NEED)
+        cache = self._scheduler.tree_cache
+        publisher = self._scheduler.kv_events_publisher.kv_event_publisher
+        insert, self.publish = cache.insert, publisher.publish
+
+        def observed_insert(*args: Any, **kwargs: Any) -> Any:
+            result = insert(*args, **kwargs)
+            if self.observer is not None and result.last_device_node is not None:
+                self.observer.after_insert(cache.tree_core, result.last_device_node)
+            return result
+
+        def published(batch: Any) -> None:
+            if self.observer and any(isinstance(it, AllBlocksCleared) for it in batch.events):
+                self.observer.after_clear()
+
+        cache.insert = observed_insert
+        _after(publisher, "publish", published)
 
     def _update(self, handler: Callable[[Any], Any], request: Any) -> Any:
         scheduler, updater = self._scheduler, self._scheduler.weight_updater

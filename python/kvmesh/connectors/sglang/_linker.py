@@ -99,6 +99,7 @@ class KvmeshLinker(UnifiedCacheLinker):
         )
         self._connection = Connection(settings)
         self._connection.open(facts)
+        self._connection.announce(next(iter(self._pools.values())).keys)
         # The memory saver puts other memory at these addresses, which a registration would miss.
         if not get_exec().features.enable_memory_saver:
             self._connection.register(buffers)

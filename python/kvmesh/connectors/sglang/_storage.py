@@ -19,6 +19,7 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from kvmesh import _memory
 from kvmesh._native import Pieces
+from kvmesh.connectors import _announcer
 from kvmesh.connectors._cache import SETTINGS, Space
 from kvmesh.connectors._logs import log
 from kvmesh.connectors.sglang._connection import Connection
@@ -42,7 +43,7 @@ def _settings(extra_config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in extra_config.items()
-        if difflib.get_close_matches(name, SETTINGS, cutoff=0.8)
+        if difflib.get_close_matches(name, {*SETTINGS, _announcer.SETTING}, cutoff=0.8)
     }
 
 
@@ -78,6 +79,7 @@ class KvmeshStorage(HiCacheStorage):
         super().register_mem_pool_host(mem_pool_host)
         self._add_pool(_KV, mem_pool_host)
         self._connection.open(self._format(mem_pool_host))
+        self._connection.announce(self._keys(_KV))
 
     def _format(self, pool: Any) -> dict[str, object]:
         config = self._config

@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvmesh._native import HAS_RDMA
-from kvmesh.connectors import _identity
+from kvmesh.connectors import _announcer, _identity
 from kvmesh.connectors._cache import Cache
 from kvmesh.connectors._logs import log, log_through
 from kvmesh.connectors.vllm import _handoff, _internals
@@ -23,6 +23,8 @@ from kvmesh.connectors.vllm._mover import Mover
 from kvmesh.connectors.vllm._planner import Planner
 
 __all__ = ["KvmeshConnector"]
+
+_OWN_SETTINGS = _handoff.SETTINGS | {_announcer.SETTING}
 
 
 class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
@@ -39,7 +41,7 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
         self._recorder = Recorder()
         if role == KVConnectorRole.WORKER:
             worker = _internals.Worker(vllm_config, kv_cache_config)
-            cache = Cache(self._settings, _handoff.SETTINGS)
+            cache = Cache(self._settings, _OWN_SETTINGS)
             self._mover = Mover(cache, worker, vllm_config, self._recorder)
             worker.serve(self._channel, self._mover)
         elif transfer.kv_load_failure_policy != "recompute":
@@ -89,7 +91,7 @@ class KvmeshConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         config = self._vllm_config
         engine = _internals.Engine(config, self._kv_cache_config, kv_cache_manager, self._channel)
-        cache = Cache(self._settings | {"memory": 0}, _handoff.SETTINGS)
+        cache = Cache(self._settings | {"memory": 0}, _OWN_SETTINGS)
         self._planner = Planner(cache, engine, config, self._recorder)
         engine.observe(self._planner)
 

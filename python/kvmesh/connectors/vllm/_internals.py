@@ -183,6 +183,7 @@ class Engine:
 
     def __init__(self, config: Any, kv_config: Any, manager: Any, channel: str) -> None:
         self._core = core = _creator(imported("v1.engine.core", "EngineCore"))
+        self._scheduler = _creator(imported("v1.core.sched.interface", "SchedulerInterface"))
         self._manager, self._channel = manager, channel
         self._check(kv_config)
         sizes = imported("v1.core.kv_cache_utils", "resolve_kv_cache_block_sizes")
@@ -195,6 +196,7 @@ class Engine:
         self.lookahead_tokens: int = getattr(config, "num_hash_lookahead_tokens", 0)
         has_draft = config.speculative_config is not None
         self.last_block_is_unsafe = has_draft and not self.lookahead_tokens
+        self.has_events = bool(getattr(config.kv_events_config, "enable_kv_cache_events", False))
         outermost = core.vllm_config.kv_transfer_config.kv_connector
         self.has_one_connector: bool = outermost == config.kv_transfer_config.kv_connector
         # With both of its caches off, vLLM numbers a request's media and does not hash them.
@@ -234,7 +236,7 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         """Whether no request is running."""
-        return bool(self._core.scheduler.get_request_counts()[0] == 0)
+        return bool(self._scheduler.get_request_counts()[0] == 0)
 
     def whole_blocks(self, tokens: float) -> int:
         """As many of the first `tokens` as fill blocks in every table."""
@@ -276,6 +278,31 @@ class Engine:
         """Undo `retain`. vLLM will evict them from the last to the first."""
         pool = self._manager.block_pool
         pool.free_blocks([pool.blocks[block] for block in reversed(block_ids)])
+
+    def observe_events(self, observer: Callable[[list[Any]], None]) -> Callable[[Any], None]:
+        """Report vLLM's KV events once they are sent, and return how any thread can send more."""
+        require(self._scheduler, "kv_event_publisher.publish")
+        require(self._manager, "kv_cache_event_metadata block_pool.kv_event_queue")
+        require(self._manager, "block_pool.emit_cached_block_events")
+        publisher = self._scheduler.kv_event_publisher
+        send: Callable[[Any], None] = publisher.publish
+
+        def publish(call: Any, batch: Any) -> None:
+            call(batch)
+            observer(batch.events)
+
+        _intercept(publisher, "publish", publish)
+        return send
+
+    def stored_event(self, request: Request, table: int, blocks: int) -> Any:
+        """vLLM's own event for a request's first blocks. Any thread may ask, once it has ended."""
+        pool = copy.copy(self._manager.block_pool)
+        pool.kv_event_queue = []
+        pool.emit_cached_block_events(request, blocks, self.tables[table].block_tokens, table)
+        [event] = pool.kv_event_queue
+        kind, window = self._manager.kv_cache_event_metadata[table]
+        event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = kind, window
+        return event
 
     def observe(self, observer: Observer) -> None:
         """Report the calls that vLLM does not pass on to connectors."""

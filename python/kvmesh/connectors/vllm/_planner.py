@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvmesh._workers import Workers
+from kvmesh.connectors import _announcer
 from kvmesh.connectors._cache import Cache
 from kvmesh.connectors._logs import log
 from kvmesh.connectors.vllm import _internals
+from kvmesh.connectors.vllm._events import Events
 from kvmesh.connectors.vllm._handoff import Handoff, Handoffs
 from kvmesh.connectors.vllm._internals import Engine, Request
 from kvmesh.connectors.vllm._lookups import Finder, Hit, Names, Tail
@@ -90,6 +92,8 @@ class Planner:
         self._searchers = Workers("kvmesh-lookup", _LOOKUP_THREADS)
         settings = config.kv_transfer_config.kv_connector_extra_config or {}
         self._contract = Handoffs(cache, engine, self._finder, settings)
+        announces = _announcer.is_wanted(settings) and engine.has_events
+        self._events = Events(cache, engine, self._versions) if announces else None
         self._waiters = Workers("kvmesh-handoff", _HANDOFF_THREADS)
         self._handoffs: dict[str, Handoff] = {}
         """By request: on a prefiller until it ends, and on a decoder until it first runs."""
@@ -400,6 +404,8 @@ class Planner:
         """Drop a finished request and its holds. Return what its decoder needs, if it has one."""
         if (progress := self._requests.pop(request_id, None)) is not None:
             self._recorder.count("dropped_blocks", "backlog", progress.deferred_blocks)
+            if self._events is not None:
+                self._events.describe(progress.request)
         if (handoff := self._handoffs.pop(request_id, None)) is None:
             return None
         handoff.ended.set()

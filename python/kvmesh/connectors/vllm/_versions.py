@@ -87,6 +87,11 @@ class Versions:
         self._base = Version("")
         self._refresh()
 
+    @property
+    def namespace(self) -> str:
+        """That of the weights as they were last hashed."""
+        return self._base.namespace
+
     def _refresh(self) -> None:
         started, may_have_written = time.monotonic(), self._may_have_written
         self._is_stale = self._may_have_written = False
