@@ -28,6 +28,7 @@ from processes import KVMESH, Processes, isolate
 WAYS = {
     "none": "No connector",
     "kvmesh": "kvmesh",
+    "kvmesh-plain": "kvmesh, not packed",
     "kvmesh-in-process": "kvmesh, engine core in the caller's process",
     "offload": "vLLM's CPU offload, which shares nothing",
     "mooncake": "Mooncake",
@@ -83,8 +84,11 @@ def start_pool(way: str, processes: Processes, folder: Path) -> tuple[Any, dict[
         (path := folder / "mooncake-settings.json").write_text(json.dumps(store))
         variables = PATHS["shm"].mooncake_variables | {"MOONCAKE_CONFIG_PATH": str(path)}
         return settings | {"kv_connector": "MooncakeStoreConnector"}, variables
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(way == "kvmesh"))}
-    return kvmesh_transfer(processes, POOL_BYTES), variables
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(way != "kvmesh-in-process"))}
+    transfer = kvmesh_transfer(processes, POOL_BYTES)
+    if way == "kvmesh-plain":
+        transfer["kv_connector_extra_config"]["encoding"] = "plain"
+    return transfer, variables
 
 
 def measure(way: str, options: argparse.Namespace, folder: Path) -> Figures:

@@ -26,10 +26,10 @@ mod embedded;
 pub use embedded::{LocalCluster, connect_lending};
 pub use kvmesh_client::{
     Admin, AsyncClient, AwayStoreStatus, BadLink, CallMetrics, Change, Client, ClientOptions,
-    ClusterStatus, DEFAULT_MASTER, Error, ErrorKind, Event, FailingDisk, Fetched, Get, Listed,
-    Lookup, MasterRole, MasterStatus, Metrics, NamespaceStatus, ObjectInfo, Put, PutOptions,
-    ReplicaInfo, Result, Source, Status, StoreState, StoreStatus, Stored, Target, TierUsage,
-    TransportBytes, Watch, WatchOptions,
+    ClusterStatus, DEFAULT_MASTER, Encoding, Error, ErrorKind, Event, FailingDisk, Fetched, Get,
+    Listed, Lookup, MasterRole, MasterStatus, Metrics, NamespaceStatus, ObjectInfo, ObjectStatus,
+    Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState, StoreStatus, Stored, Target,
+    TierUsage, TransportBytes, Watch, WatchOptions,
 };
 pub use kvmesh_protocol::{Absence, LinkFault, MasterId, Pin, StoreId, Tier};
 #[cfg(feature = "embedded")]

@@ -132,7 +132,8 @@ pub async fn locate(client: &MasterClient, numbers: Range<u64>, purpose: Purpose
     let deadline = Instant::now() + TIMEOUT;
     let ask = |first| {
         let keys = (first..numbers.end).take(limits::MAX_KEYS_PER_REQUEST).map(key).collect();
-        let locate = Locate { namespace: NAMESPACE.into(), keys, purpose, hold: None };
+        let locate =
+            Locate { namespace: NAMESPACE.into(), keys, purpose, hold: None, unpacks: true.into() };
         client.call(Request::Locate(locate), deadline)
     };
     let mut answers = Vec::new();

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 
 use kvmesh_transfer::Memory;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -14,11 +14,21 @@ type Owner = Box<dyn Any + Send + Sync>;
 pub(crate) struct Spans {
     pub runs: SmallVec<[(u64, u64); 1]>,
     pub memory: Memory,
+    /// Whether this is the client's own memory for packed bytes, and not the caller's.
+    pub is_staging: bool,
 }
 
 impl Spans {
     fn host(address: *const u8, length: usize) -> Self {
-        Self { runs: smallvec![run(address, length)], memory: Memory::Host }
+        Self::new([run(address, length)], Memory::Host)
+    }
+
+    fn new(runs: impl IntoIterator<Item = (u64, u64)>, memory: Memory) -> Self {
+        Self { runs: runs.into_iter().collect(), memory, is_staging: false }
+    }
+
+    pub fn staged(run: (u64, u64), memory: Memory) -> Self {
+        Self { is_staging: true, ..Self::new([run], memory) }
     }
 
     /// The bytes in all runs, if each is a possible piece of memory.
@@ -51,8 +61,8 @@ impl<'a> Source<'a> {
 
     /// These slices, one after the other.
     pub fn gather(slices: impl IntoIterator<Item = &'a [u8]>) -> Self {
-        let runs = slices.into_iter().map(|slice| run(slice.as_ptr(), slice.len())).collect();
-        Self::new(Spans { runs, memory: Memory::Host }, None)
+        let runs = slices.into_iter().map(|slice| run(slice.as_ptr(), slice.len()));
+        Self::new(Spans::new(runs, Memory::Host), None)
     }
 
     /// Runs of host or GPU memory, each an address and a length.
@@ -64,7 +74,7 @@ impl<'a> Source<'a> {
     /// owner to [`Source::keep_alive`].
     #[allow(unsafe_code)]
     pub unsafe fn from_raw(runs: impl IntoIterator<Item = (u64, u64)>, memory: Memory) -> Self {
-        Self::new(Spans { runs: runs.into_iter().collect(), memory }, None)
+        Self::new(Spans::new(runs, memory), None)
     }
 
     /// Keeps `owner` until nothing can read the memory any more.
@@ -108,8 +118,8 @@ impl<'a> Target<'a> {
 
     /// These slices, filled one after the other.
     pub fn scatter(slices: impl IntoIterator<Item = &'a mut [u8]>) -> Self {
-        let runs = slices.into_iter().map(|slice| run(slice.as_mut_ptr(), slice.len())).collect();
-        Self::new(Spans { runs, memory: Memory::Host })
+        let runs = slices.into_iter().map(|slice| run(slice.as_mut_ptr(), slice.len()));
+        Self::new(Spans::new(runs, Memory::Host))
     }
 
     /// Runs of host or GPU memory, each an address and a length.
@@ -121,7 +131,7 @@ impl<'a> Target<'a> {
     /// memory's owner to [`Target::keep_alive`].
     #[allow(unsafe_code)]
     pub unsafe fn from_raw(runs: impl IntoIterator<Item = (u64, u64)>, memory: Memory) -> Self {
-        Self::new(Spans { runs: runs.into_iter().collect(), memory })
+        Self::new(Spans::new(runs, memory))
     }
 
     /// Keeps `owner` until nothing can write the memory any more.

@@ -20,12 +20,13 @@ pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{
     AwayStoreStatus, BadLink, Change, ClusterStatus, Event, FailingDisk, Listed, MasterRole,
-    MasterStatus, NamespaceStatus, ObjectInfo, ReplicaInfo, Status, StoreState, StoreStatus,
-    TierUsage,
+    MasterStatus, NamespaceStatus, ObjectInfo, ObjectStatus, ReplicaInfo, Status, StoreState,
+    StoreStatus, TierUsage,
 };
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
 pub use ops::get::{Fetched, Get};
 pub use ops::lookup::Lookup;
+pub use ops::pack::Encoding;
 pub use ops::put::{Put, PutOptions, Stored};
 pub use options::{ClientOptions, DEFAULT_MASTER};
 pub use session::EmbeddedStore;

@@ -12,7 +12,7 @@ const OPERATIONS: [&str; 6] = ["reserve", "commit", "edit", "locate", "confirm",
 pub(crate) fn operation(request: &Request) -> Option<usize> {
     match request {
         Request::View | Request::Poll(_) | Request::Watch(_) => None,
-        Request::Reserve(_) => Some(0),
+        Request::Reserve(_) | Request::ReservePacked(..) => Some(0),
         Request::Commit(_) => Some(1),
         Request::Edit(_) => Some(2),
         Request::Locate(_) => Some(3),

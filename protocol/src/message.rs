@@ -84,6 +84,9 @@ pub enum Request {
     Links(LinkReport),
     /// Answered by [`Response::Changes`].
     Watch(Watch),
+    /// [`Request::Reserve`] with the size of each object's value. One whose own size is smaller is
+    /// packed bf16. Below cluster version 3 it is refused as invalid.
+    ReservePacked(Reserve, Vec<u64>),
 }
 
 impl Request {

@@ -48,6 +48,8 @@ pub struct Locate {
     pub purpose: Purpose,
     /// Holds the hits.
     pub hold: Option<HoldFor>,
+    /// Whether the caller understands [`Found::Packed`]. For any other, a packed object is a miss.
+    pub unpacks: Added<bool, { Tag::Unpacks as u16 }>,
 }
 
 /// An object that can be read.
@@ -71,6 +73,8 @@ pub enum Found {
     Present(u64),
     /// An object in memory.
     At(Location),
+    /// The same for packed bf16, whose value has this size. The location has the stored size.
+    Packed(Location, u64),
 }
 
 /// The answer to [`Locate`].
@@ -167,6 +171,8 @@ pub struct ObjectInfo {
     pub held: bool,
     /// The time that it has left.
     pub expires_in: Option<Duration>,
+    /// The bytes of each replica, if it is packed.
+    pub packed_bytes: Added<u64, { Tag::PackedBytes as u16 }>,
 }
 
 /// Why a key has no object, as far as the leader remembers.

@@ -71,6 +71,7 @@ class AsyncClient:
     clear = _awaitable(Client.clear)
     register = _awaitable(Client.register)
     unregister = _awaitable(Client.unregister)
+    warm = _awaitable(Client.warm)
     ping = _awaitable(Client.ping)
     status = _awaitable(Client.status)
 

@@ -14,6 +14,7 @@ from kvmesh._watch import Watch
 from kvmesh.errors import InvalidError, NotFoundError
 
 Pin: TypeAlias = Literal["none", "soft", "hard"]
+Encoding: TypeAlias = Literal["plain", "bf16"]
 
 
 class PutOptions(TypedDict, total=False):
@@ -25,6 +26,7 @@ class PutOptions(TypedDict, total=False):
     pin: Pin
     ttl: Duration | None
     near: str | None
+    encoding: Encoding
 
 
 class Client(Closable):
@@ -111,16 +113,18 @@ class Client(Closable):
         pin: Pin = "none",
         ttl: Duration | None = None,
         near: str | None = None,
+        encoding: Encoding = "plain",
     ) -> Results[bool]:
         """Store objects, evicting others as needed. Each result says whether it was written.
 
         The keys are taken as consecutive blocks of a prompt, after the block `parent`. Objects
         with the same name in `groups` are evicted together. The first put of a key wins, unless
-        `replace` is set. `near` is the host or store address for the first copy.
+        `replace` is set. `near` is the host or store address for the first copy. With the
+        `encoding` "bf16", values are packed without loss wherever that saves an eighth.
         """
         pieces = _memory.of_batch(values)
         stream = _memory.stream_for(pieces, self._stream)
-        terms = (replicas, replace, pin, duration("ttl", ttl), near)
+        terms = (replicas, replace, pin, duration("ttl", ttl), near, encoding)
         return Results(*self._core.put(keys, pieces, stream, parent, groups, terms))
 
     def get(self, key: str) -> bytes:
@@ -228,6 +232,12 @@ class Client(Closable):
         if (prepared := self._registered.pop(address, None)) is None:
             raise InvalidError(f"no buffer is registered at {address:#x}")
         prepared.close()
+
+    def warm(self) -> int:
+        """Map the stores of this host, and page-lock them if this process uses a GPU, so that the
+        first transfer is as fast as later ones. Return how many there are. It takes seconds for a
+        large store, and after a timeout the next call goes on from the same place."""
+        return self._core.warm()
 
     def ping(self) -> None:
         """Return once a leader has answered."""

@@ -67,6 +67,8 @@ class ObjectInfo:
     pin: str
     held: bool
     expires_in: timedelta | None
+    stored_bytes: int | None = None
+    """What each replica takes, which is less than `size` if it is packed."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use kvmesh::{Cancel, Get, Put, PutOptions, Source, Target, WatchOptions};
+use kvmesh::{Cancel, Encoding, Get, Put, PutOptions, Source, Target, WatchOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyBytes;
@@ -19,7 +19,7 @@ use crate::watch::Watch;
 
 type Keys = Vec<PyBackedStr>;
 /// Replicas, replace, pin, time to live, and where the first copy goes.
-type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>);
+type PutArguments = (i64, bool, PyBackedStr, Option<Duration>, Option<String>, PyBackedStr);
 
 #[derive(Clone)]
 #[pyclass(frozen, skip_from_py_object, module = "kvmesh._native")]
@@ -55,10 +55,16 @@ fn check_one_each(keys: &Keys, count: usize, what: &str) -> PyResult<()> {
     (keys.len() == count).then_some(()).ok_or_else(mismatch)
 }
 
-fn put_options((replicas, replace, pin, time_to_live, near): PutArguments) -> PyResult<PutOptions> {
+fn put_options(terms: PutArguments) -> PyResult<PutOptions> {
+    let (replicas, replace, pin, time_to_live, near, encoding) = terms;
+    let encoding = match &*encoding.to_ascii_lowercase() {
+        "plain" => Encoding::Plain,
+        "bf16" => Encoding::Bf16,
+        other => return Err(invalid(format_args!("encoding: {other:?} is not plain or bf16"))),
+    };
     let replicas = u8::try_from(replicas)
         .map_err(|_| invalid(format_args!("replicas: {replicas} is not a number of copies")))?;
-    let mut options = PutOptions::default().replicas(replicas);
+    let mut options = PutOptions::default().replicas(replicas).encoding(encoding);
     (options.replace, options.pin) = (replace, parse_pin(&pin)?);
     (options.time_to_live, options.near) = (time_to_live, near);
     Ok(options)
@@ -198,7 +204,7 @@ impl Client {
     }
 
     fn stat<'py>(&self, py: Python<'py>, keys: Keys) -> PyResult<Outcome<'py, Option<Stat>>> {
-        let answers = self.call(py, |client| client.stat(&keys))?;
+        let answers = self.call(py, |client| client.object_status(&keys))?;
         outcome(py, answers, |answer| (Some(report::stat(answer)), None))
     }
 
@@ -259,6 +265,10 @@ impl Client {
         let status =
             self.call(py, |client| client.admin().cluster_status())?.map_err(from_store)?;
         serde_json::to_string(&status).map_err(invalid)
+    }
+
+    fn warm(&self, py: Python<'_>) -> PyResult<usize> {
+        self.call(py, |client| client.warm())?.map_err(from_store)
     }
 
     fn metrics(&self) -> Totals {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kvmesh::{Absence, CallMetrics, Metrics, ObjectInfo, Pin, Transport};
+use kvmesh::{Absence, CallMetrics, Metrics, ObjectInfo, ObjectStatus, Pin, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -51,17 +51,26 @@ pub fn parse_pin(name: &str) -> PyResult<Pin> {
 /// The fields of `kvmesh.ObjectInfo`, or the reason for a miss.
 #[derive(IntoPyObject)]
 pub enum Stat {
-    Found(u64, Vec<(String, String, String)>, u8, &'static str, bool, Option<Duration>),
+    Found(u64, Vec<(String, String, String)>, u8, &'static str, bool, Option<Duration>, u64),
     Missing(String),
 }
 
-pub fn stat(answer: Result<ObjectInfo, Absence>) -> Stat {
+pub fn stat(answer: Result<ObjectStatus, Absence>) -> Stat {
     match answer {
-        Ok(ObjectInfo { size, replicas, replicas_wanted, pin, held, expires_in, .. }) => {
+        Ok(ObjectStatus { info, stored_bytes, .. }) => {
+            let ObjectInfo { size, replicas, replicas_wanted, pin, held, expires_in } = info;
             let copies = replicas.into_iter();
             let copies = copies.map(|it| (it.host, it.address.to_string(), it.tier.to_string()));
             let pin = PINS.iter().find(|(_, known)| *known == pin).map_or("none", |known| known.0);
-            Stat::Found(size, copies.collect(), replicas_wanted, pin, held, expires_in)
+            Stat::Found(
+                size,
+                copies.collect(),
+                replicas_wanted,
+                pin,
+                held,
+                expires_in,
+                stored_bytes,
+            )
         }
         Err(absence) => {
             Stat::Missing(serde_json::json!(absence).as_str().unwrap_or("unknown").to_owned())

@@ -4,7 +4,8 @@ import pytest
 
 from support import REPOSITORY, run_python
 
-PAGES = "".join((REPOSITORY / "docs" / name).read_text() for name in ("python.md", "events.md"))
+NAMES = ("python.md", "events.md", "packing.md")
+PAGES = "".join((REPOSITORY / "docs" / name).read_text() for name in NAMES)
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 
 

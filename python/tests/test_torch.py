@@ -1,4 +1,5 @@
 import asyncio
+import random
 import subprocess
 import sys
 import threading
@@ -15,6 +16,10 @@ torch = pytest.importorskip("torch", reason="needs torch: run scripts/test-hosts
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+ROUTES = [("cpu", "cpu")] + [
+    pytest.param(*it, marks=needs_gpu)
+    for it in [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")]
+]
 LONG_KERNEL_CYCLES = 500_000_000
 
 
@@ -35,13 +40,14 @@ def test_tensors_round_trip_whole_and_in_slices(cluster, device, transport):
 
 
 @needs_gpu
-@pytest.mark.parametrize("api", ["blocking", "asyncio", "drop-in"])
+@pytest.mark.parametrize("api", ["blocking", "packed", "asyncio", "drop-in"])
 def test_a_put_follows_the_work_queued_on_the_current_stream(cluster, client, api):
     tensor = torch.zeros(1 << 20, dtype=torch.uint8, device="cuda")
     store = MooncakeDistributedStore()
     store.setup("127.0.0.1", "", 0, 0, "tcp", "", cluster.address, tenant_id=client.namespace)
     put = {
         "blocking": lambda key: client.put(key, tensor),
+        "packed": lambda key: client.put(key, tensor, encoding="bf16"),
         "asyncio": lambda key: asyncio.run(kvmesh.AsyncClient(client).put(key, tensor)),
         "drop-in": lambda key: store.put_from(key, tensor.data_ptr(), tensor.nbytes),
     }[api]
@@ -54,6 +60,88 @@ def test_a_put_follows_the_work_queued_on_the_current_stream(cluster, client, ap
         put("a")
     store.close()
     assert client.get("a") == b"\x07" * (1 << 20)
+
+
+def stored_share(client, key):
+    info = client.stat(key)
+    return info.stored_bytes / info.size
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize(("packer", "unpacker"), ROUTES)
+def test_packed_values_of_any_shape_come_back_exactly(cluster, packer, unpacker, transport):
+    rng = random.Random(1)
+    torch.manual_seed(1)
+
+    def cut(tensor):
+        """Pieces of any length and alignment, or whole pages."""
+        if rng.random() < 0.3:
+            return list(tensor.split(rng.choice([2048, 8192, 32768])))
+        cuts = sorted(rng.randrange(len(tensor) + 1) for _ in range(rng.randrange(9)))
+        return list(tensor.tensor_split(cuts))
+
+    numbers = torch.randn(3 << 20, dtype=torch.bfloat16)
+    odd = torch.randint(len(numbers), (3000,))
+    numbers.view(torch.int16)[odd] = torch.randint(1 << 14, (3000,), dtype=torch.int16)
+    numbers[:4096], numbers[5000] = 0, float("nan")
+    plain = numbers.view(torch.uint8)
+    values = [plain[: rng.randrange(1 << rng.randrange(14, 22))] for _ in range(40)]
+    values += [plain, torch.randint(256, (1 << 20,), dtype=torch.uint8)]
+    keys = [str(at) for at in range(len(values))]
+    with cluster.connect(namespace=f"{packer}/{unpacker}/{transport}", transport=transport) as it:
+        it.put_many(keys, [cut(value.to(packer)) for value in values], encoding="bf16").check()
+        assert stored_share(it, keys[-2]) < 0.77 and stored_share(it, keys[-1]) == 1
+
+        # The last byte of each target must stay as it is.
+        targets = [torch.full((len(value) + 1,), 9, dtype=torch.uint8) for value in values]
+        targets = [target.to(unpacker) for target in targets]
+        it.get_many_into(keys, [cut(target) for target in targets]).check()
+        for value, target in zip(values, targets, strict=True):
+            assert torch.equal(target[:-1].cpu(), value) and target[-1] == 9
+
+        ranges = [(rng.randrange(len(plain) - 99_999), rng.randrange(99_999)) for _ in range(20)]
+        parts = [torch.zeros(length, dtype=torch.uint8, device=unpacker) for _, length in ranges]
+        parts[0] = parts[0].cpu() if transport == "tcp" else parts[0]
+        it.get_many_into([keys[-2]], [parts], offsets=[start for start, _ in ranges]).check()
+        for (start, length), part in zip(ranges, parts, strict=True):
+            assert torch.equal(part.cpu(), plain[start : start + length])
+        it.clear()
+
+
+@needs_gpu
+@pytest.mark.parametrize("encoding", ["plain", "bf16"])
+def test_batches_and_values_larger_than_the_gpus_staging_come_back_exactly(encoding):
+    source = torch.randn(6000, 16384, dtype=torch.bfloat16, device="cuda")
+    order = torch.randperm(len(source)).view(100, -1).tolist()
+    keys = [str(at) for at in range(len(order))]
+    with kvmesh.embedded("1GiB") as client, ThreadPoolExecutor(16) as threads:
+        assert client.warm() == 1
+        client.put_many(keys, [[source[it] for it in row] for row in order], encoding=encoding)
+        client.put("whole", source, encoding=encoding)
+        assert (stored_share(client, "whole") < 0.77) == (encoding == "bf16")
+
+        def load(number):
+            target = torch.zeros_like(source)
+            if number == 0:
+                client.get_into("whole", target)
+            else:
+                client.get_many_into(keys, [[target[it] for it in row] for row in order]).check()
+            return torch.equal(source, target)
+
+        assert all(threads.map(load, range(32)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_packed_value_that_was_overwritten_is_an_error(device):
+    source = torch.randn(1 << 20, dtype=torch.bfloat16, device=device)
+    with kvmesh.embedded("4MiB") as client, kvmesh.transfer.Engine() as engine:
+        client.put("a", source, encoding="bf16")
+        peer = engine.peer(client.stat("a").replicas[0].address)
+        [region] = peer.regions()
+        peer.write([random.Random(1).randbytes(4 << 20)], [region.address])
+        with pytest.raises(kvmesh.TransferError, match="damaged"):
+            client.get_into("a", torch.zeros_like(source))
+    assert source.sum().isfinite()
 
 
 @needs_gpu

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use kvmesh::{Cancel, Client, ErrorKind, Put, PutOptions, Tier};
+use kvmesh::{Cancel, Client, Encoding, ErrorKind, Put, PutOptions, Tier};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::support::{Cluster, KIB, MIB, Process, assert_stored, keys, put_all, value, wait_until};
+use crate::support::{
+    Cluster, KIB, MIB, Process, assert_stored, bf16, keys, put_all, value, wait_until,
+};
 use crate::traces::{Trace, hit_rate};
 
 const OBJECT: usize = 50_000;
@@ -184,4 +186,22 @@ fn a_disk_that_fails_to_write_stalls_no_put() {
     wait_until("a warning", || store.log().contains("a disk fails to write"));
     assert_stored(&client, &later[196..], OBJECT);
     assert_stored(&client, &cold, OBJECT);
+}
+
+#[test]
+fn a_packed_object_comes_back_from_disk() {
+    let mut cluster = Cluster::start(1, &[]);
+    add_store(&mut cluster);
+    let (client, bytes) = (cluster.client(), bf16(1, 96 * KIB));
+    let packed = PutOptions::default().encoding(Encoding::Bf16);
+    wait_until("a packed put", || {
+        client.put_batch(&[Put::new("packed", &bytes)], &packed.clone().replace())[0].is_ok()
+            && client.object_status(&["packed"]).remove(0).unwrap().unwrap().stored_bytes < 80_000
+    });
+    put_on_disk(&client, 40);
+    wait_until("its demotion", || is_on_disk(&client, "packed"));
+    cluster.stores[0].terminate();
+    add_store(&mut cluster);
+    assert_eq!(client.lookup(&["packed"]).unwrap().sizes(), [Some(bytes.len() as u64)]);
+    assert!(client.get("packed").unwrap() == bytes);
 }

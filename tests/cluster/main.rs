@@ -15,6 +15,7 @@ mod fencing;
 mod gpu;
 mod healing;
 mod limits;
+mod packed;
 mod protocol;
 mod relay;
 mod returning;

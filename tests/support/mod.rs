@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 pub use cluster::{Cluster, free_address};
 pub use process::{Process, child_role, kvmesh, spawn_child};
 pub use stalled::stop_on_touching;
-pub use values::{assert_stored, is_a_version, keys, put_all, value};
+pub use values::{assert_stored, bf16, is_a_version, keys, put_all, value};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -58,3 +58,14 @@ pub fn assert_stored(client: &Client, keys: &[String], length: usize) {
         }
     }
 }
+
+/// `length` bytes of bf16 numbers whose exponents spread as those of KV do.
+pub fn bf16(seed: u64, length: usize) -> Vec<u8> {
+    let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), Vec::with_capacity(length + 1));
+    while bytes.len() < length {
+        let (noise, below) = (random.u16(..), random.u32(..).leading_zeros() as u16);
+        bytes.extend((noise & 0x807f | (130 - below) << 7).to_le_bytes());
+    }
+    bytes.truncate(length);
+    bytes
+}

@@ -10,6 +10,7 @@ use kvmesh_wire::handshake::{Greeter, Role};
 use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, Trust};
 use parking_lot::Mutex;
 
+use crate::codec::Codec;
 use crate::control::{self, LocalEngine, Server};
 use crate::fence::{Backing, KeptMemory, RegionEntry};
 use crate::peer::Peers;
@@ -245,6 +246,17 @@ impl Engine {
         let poll = || _ = cancel.map(Cancel::is_cancelled);
         let outcome = self.0.local.workers.fan_out.run_polling(copies, &part, &poll);
         outcome.expect("only a panic fails the work");
+    }
+
+    /// Packs and unpacks for one call of kvmesh's client, after the work on `stream`.
+    #[doc(hidden)]
+    pub fn codec<'a>(
+        &'a self,
+        stream: u64,
+        deadline: Instant,
+        cancel: Option<&'a Cancel>,
+    ) -> Codec<'a> {
+        Codec::new(&self.0.local.workers, stream, deadline, cancel)
     }
 
     /// The bytes that peers have read and written over `tcp`. It is for a store's metrics.

@@ -28,7 +28,7 @@
 
 // The modules form layers, and each uses only those below it:
 //
-//   engine, peer, region, machine   the public API
+//   engine, peer, region, codec     the public API
 //   control                         connections between engines, and the listener
 //   transport                       shm, tcp, rdma and nvlink, behind common traits
 //   fence                           who may access which region
@@ -39,6 +39,8 @@
 // This crate is kvmesh's interface to the operating system and the devices.
 #![allow(unsafe_code)]
 
+#[doc(hidden)]
+pub mod codec;
 mod control;
 mod engine;
 mod fence;

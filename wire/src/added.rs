@@ -57,6 +57,10 @@ pub enum Tag {
     AwayStores = 20,
     /// Whether a listing includes the objects that are away.
     WithAway = 21,
+    /// Whether a reader understands packed objects, in a locate.
+    Unpacks = 22,
+    /// What a packed object takes in a store, in the answer to a stat.
+    PackedBytes = 23,
 }
 
 /// A field that protocol 1 does not have. It is `None` if the sender did not set it, does not know

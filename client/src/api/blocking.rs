@@ -8,11 +8,11 @@ use kvmesh_transfer::{Cancel, Engine};
 
 use super::admin::Admin;
 use crate::ops::call::{Call, payload};
-use crate::ops::{edit, get, lookup, put};
+use crate::ops::{edit, get, lookup, put, warm};
 use crate::session::{EmbeddedStore, Handle, Session};
 use crate::{
-    ClientOptions, Fetched, Get, Listed, Lookup, Metrics, ObjectInfo, Put, PutOptions, Result,
-    Source, Stored, Target,
+    ClientOptions, Fetched, Get, Listed, Lookup, Metrics, ObjectInfo, ObjectStatus, Put,
+    PutOptions, Result, Source, Stored, Target,
 };
 
 /// Longer timeouts and holds are cut to this, so that adding them to the time cannot overflow.
@@ -161,7 +161,24 @@ impl Client {
 
     /// Describes each key's object, or says why there is none.
     pub fn stat(&self, keys: &[impl AsRef<str>]) -> Vec<Result<Result<ObjectInfo, Absence>>> {
+        self.object_status(keys).into_iter().map(|it| Ok(it?.map(|it| it.info))).collect()
+    }
+
+    /// Like [`Client::stat`], with the bytes that each object takes in a store.
+    pub fn object_status(
+        &self,
+        keys: &[impl AsRef<str>],
+    ) -> Vec<Result<Result<ObjectStatus, Absence>>> {
         lookup::stat(&self.handle, keys)
+    }
+
+    /// Maps the stores of this host, and page-locks them if this process uses a GPU, so that the
+    /// first transfer is as fast as later ones. Returns how many there are.
+    ///
+    /// It takes seconds for a large store, and leaves the CUDA driver free for most of that time, so
+    /// call it on a thread of its own. After a timeout, the next call goes on from the same place.
+    pub fn warm(&self) -> Result<usize> {
+        warm::warm(&self.handle)
     }
 
     /// The keys that start with `prefix`, fetched page by page, in no particular order. A key that

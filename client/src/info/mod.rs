@@ -12,4 +12,4 @@ pub use cluster::{
     NamespaceStatus, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use event::{Change, Event};
-pub use object::{Listed, ObjectInfo, ReplicaInfo};
+pub use object::{Listed, ObjectInfo, ObjectStatus, ReplicaInfo};

@@ -56,7 +56,7 @@ pub struct ObjectInfo {
 }
 
 impl ObjectInfo {
-    pub(crate) fn from_wire(wire: protocol::ObjectInfo) -> Self {
+    fn from_wire(wire: protocol::ObjectInfo) -> Self {
         Self {
             size: wire.size,
             replicas: wire.replicas.into_iter().map(ReplicaInfo::from_wire).collect(),
@@ -64,6 +64,25 @@ impl ObjectInfo {
             pin: wire.pin,
             held: wire.held,
             expires_in: wire.expires_in,
+        }
+    }
+}
+
+/// [`ObjectInfo`] and more, in a type that can gain fields.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ObjectStatus {
+    /// What [`Client::stat`](crate::Client::stat) returns.
+    pub info: ObjectInfo,
+    /// The bytes of each replica, which are fewer than its size if it is packed.
+    pub stored_bytes: u64,
+}
+
+impl ObjectStatus {
+    pub(crate) fn from_wire(wire: protocol::ObjectInfo) -> Self {
+        Self {
+            stored_bytes: wire.packed_bytes.0.unwrap_or(wire.size),
+            info: ObjectInfo::from_wire(wire),
         }
     }
 }

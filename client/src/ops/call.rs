@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_CALL, MAX_PIECES_PER_CALL};
 use kvmesh_protocol::{KeepEpoch, Keys, Refusal, Request, Response, WriteId};
 use kvmesh_rpc::{Answer, PendingCall, RpcError};
+use kvmesh_transfer::codec::Codec;
 use parking_lot::Mutex;
 
 use crate::session::{Handle, OpenEpoch, Session, WriteSeq};
@@ -106,6 +107,11 @@ impl<'a> Call<'a> {
 
     pub fn namespace(&self) -> String {
         self.handle.namespace.to_string()
+    }
+
+    pub fn codec(&self) -> Codec<'a> {
+        let Handle { stream, cancel, .. } = self.handle;
+        self.session.engine.codec(*stream, self.copy_deadline, cancel.as_ref())
     }
 
     fn check_not_cancelled(&self) -> Result<()> {

@@ -16,6 +16,7 @@ use crate::{Error, Result};
 /// Waking a worker costs about one round trip, so a small batch visits its few stores in turn.
 const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
+const JOINED_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 8;
 /// `cudaStreamPerThread`. On a worker it would name that worker's stream, and not the caller's.
 const PER_THREAD_STREAM: u64 = 2;
@@ -79,13 +80,19 @@ impl<'r> CopyPlan<'r> {
             share.pieces.reserve(self.pieces_each);
         }
         let before = share.bytes;
+        share.has_callers_memory |= !spans.is_staging;
         let mut remote = ranges.iter().flat_map(|range| Extent::runs(extents, range.clone()));
         match (remote.next(), remote.next()) {
-            (Some(only), None) => add_to_one_run(share, &spans.runs, only),
+            (Some(only), None) if !spans.is_staging => add_to_one_run(share, &spans.runs, only),
             (first, second) => {
                 let remote = first.into_iter().chain(second).chain(remote);
                 for (local, remote, length) in pair_runs(spans.runs.iter().copied(), remote) {
-                    share.pieces.push(Piece { local, remote, length });
+                    match share.pieces.last_mut() {
+                        Some(last) if spans.is_staging && continues(last, local, remote) => {
+                            last.length += length;
+                        }
+                        _ => share.pieces.push(Piece { local, remote, length }),
+                    }
                     share.bytes += length;
                 }
             }
@@ -134,6 +141,13 @@ impl<'r> CopyPlan<'r> {
         call.session.engine.run_parallel(threads, &work, call.handle.cancel.as_ref());
         Outcomes(outcomes.into_iter().map(|it| (it.into_inner().unwrap_or_default(), 0)).collect())
     }
+}
+
+/// Whether a piece can be added to the one before it, which is worth it up to the size from which a
+/// GPU's copy engine takes it.
+fn continues(last: &Piece, local: u64, remote: u64) -> bool {
+    (last.local + last.length, last.remote.wrapping_add(last.length)) == (local, remote)
+        && last.length < JOINED_BYTES
 }
 
 /// The usual case, at a fraction of the cost of [`pair_runs`].

@@ -13,9 +13,9 @@ use kvmesh_transfer::Transport;
 use tracing::debug_span;
 
 use super::call::{Call, Retries, Sent, one_each, payload};
-use super::copy::CopyPlan;
-use super::share::{Cause, Direction};
-use crate::session::{Handle, RouteTable, Standing};
+use super::read::{Outcome, Read, read};
+use super::share::Cause;
+use crate::session::{Handle, RouteTable, Standing, Whereabouts};
 use crate::{Error, ErrorKind, Result, Target};
 
 const CHUNK_KEYS: usize = 1024;
@@ -26,6 +26,11 @@ const MAX_FAILED_ROUNDS: u8 = 3;
 const ON_DISK: Error = Error::fixed(
     ErrorKind::TimedOut,
     "the object had not come back from disk by the deadline; retry, or allow a longer timeout",
+);
+
+const DAMAGED: Error = Error::fixed(
+    ErrorKind::Transfer,
+    "the packed object is damaged in its store's memory; remove it, and store it again",
 );
 
 /// One object to read.
@@ -111,6 +116,8 @@ struct Progress {
 struct Reading {
     at: usize,
     location: Location,
+    /// The size of the value, if what is stored is packed.
+    packed_from: Option<u64>,
     bytes: u64,
 }
 
@@ -129,7 +136,7 @@ enum Pass {
 
 /// Copies whose confirm is on its way.
 struct Unconfirmed<'a> {
-    copies: Vec<(usize, Fetched)>,
+    copies: Vec<(usize, Result<Fetched>)>,
     sent: Sent<'a>,
 }
 
@@ -215,7 +222,8 @@ impl<'a> GetCall<'a, '_> {
             let mut located = Vec::with_capacity(chunk.len());
             for (&at, found) in chunk.iter().zip(one_each(found, chunk.len())?) {
                 match found {
-                    Found::At(location) => located.push((at, location)),
+                    Found::At(location) => located.push((at, (location, None))),
+                    Found::Packed(location, size) => located.push((at, (location, Some(size)))),
                     Found::Present(_) => self.progress[at].last_error = Some(ON_DISK),
                     Found::Missing => self.progress[at].result = Some(Err(Error::NOT_FOUND)),
                 }
@@ -240,6 +248,7 @@ impl<'a> GetCall<'a, '_> {
             keys: chunk.iter().map(|&at| &*self.gets[at].key).collect(),
             purpose: Purpose::Get,
             hold: None,
+            unpacks: true.into(),
         }))
     }
 
@@ -247,20 +256,20 @@ impl<'a> GetCall<'a, '_> {
     fn readings(
         &mut self,
         routes: &[Route],
-        located: Vec<(usize, Location)>,
+        located: Vec<(usize, Whereabouts)>,
         pass: Pass,
     ) -> Result<Vec<Reading>> {
         let spread = self.call.session.engine.incarnation().to_bits() as usize;
         let mut readings = Vec::with_capacity(located.len());
-        for (at, mut location) in located {
+        for (at, (mut location, packed_from)) in located {
             let copies = &mut location.placements;
             if copies.is_empty() || copies.iter().any(|copy| copy.route as usize >= routes.len()) {
                 return Err(Error::PROTOCOL);
             }
             let first = spread.wrapping_add(at) % copies.len();
             copies.rotate_left(first);
-            match self.gets[at].prepare(location.size) {
-                Ok(bytes) => readings.push(Reading { at, location, bytes }),
+            match self.gets[at].prepare(packed_from.unwrap_or(location.size)) {
+                Ok(bytes) => readings.push(Reading { at, location, packed_from, bytes }),
                 Err(_) if pass == Pass::Cached => {}
                 Err(error) => self.progress[at].result = Some(Err(error)),
             }
@@ -301,40 +310,44 @@ impl<'a> GetCall<'a, '_> {
         let mut replicas = Vec::with_capacity(readings.len());
         let mut postponed = self.rank(routes, readings, pass);
         while !readings.is_empty() && self.call.check_may_copy().is_ok() {
-            let pieces = readings.iter().map(|it| self.gets[it.at].target.spans.runs.len());
-            let mut plan = CopyPlan::new(routes, pieces.sum());
-            for Reading { at, location, .. } in &*readings {
-                let (get, whole) = (&self.gets[*at], 0..location.size);
-                let best = location.placements.last().expect("exhausted readings are dropped");
-                let ranges = get.ranges.as_deref().unwrap_or(std::slice::from_ref(&whole));
-                plan.add(best.route, &best.extents, ranges, &get.target.spans)?;
-            }
+            let reads =
+                readings.iter().map(|&Reading { at, ref location, packed_from, bytes }| Read {
+                    replica: location.placements.last().expect("exhausted readings are dropped"),
+                    size: packed_from.unwrap_or(location.size),
+                    packed_bytes: packed_from.map(|_| location.size),
+                    ranges: self.gets[at].ranges.as_deref(),
+                    bytes,
+                    target: &self.gets[at].target.spans,
+                });
+            let may_abandon = has_choice && pass != Pass::Last;
             let mut outcomes =
-                plan.run(&self.call, Direction::Read, |_| has_choice && pass != Pass::Last);
+                read(&self.call, routes, &Vec::from_iter(reads), may_abandon)?.into_iter();
             let failures_count = pass != Pass::Cached && self.call.check_may_copy().is_ok();
-            readings.retain_mut(|&mut Reading { at, ref mut location, bytes }| {
-                let tried = location.placements.last().expect("it was just read");
-                let failure = match outcomes.next(tried.route, bytes) {
-                    Ok(transport) => {
-                        copies.push((at, Fetched { bytes, size: location.size, transport }));
-                        replicas.push((location.slot, tried.replica));
-                        return false;
+            readings.retain_mut(|&mut Reading { at, ref mut location, packed_from, bytes }| {
+                let size = packed_from.unwrap_or(location.size);
+                let result = match outcomes.next().expect("each read has an outcome") {
+                    Outcome::Arrived(transport) => Ok(Fetched { bytes, size, transport }),
+                    Outcome::Damaged => Err(DAMAGED),
+                    Outcome::Failed { error, cause, is_permanent } => {
+                        let progress = &mut self.progress[at];
+                        progress.last_error = Some(error);
+                        // A slow store now ranks lower, but still serves if no other can.
+                        if cause != Cause::Abandoned {
+                            location.placements.pop();
+                        }
+                        if location.placements.is_empty() && failures_count {
+                            progress.failed_rounds += 1;
+                            if is_permanent || progress.failed_rounds >= MAX_FAILED_ROUNDS {
+                                progress.result = progress.last_error.take().map(Err);
+                            }
+                        }
+                        return !location.placements.is_empty();
                     }
-                    Err(missed) => missed.failure,
                 };
-                let progress = &mut self.progress[at];
-                progress.last_error = Some(failure.to_error());
-                // A slow store now ranks lower, but still serves if no other can.
-                if failure.cause != Cause::Abandoned {
-                    location.placements.pop();
-                }
-                if location.placements.is_empty() && failures_count {
-                    progress.failed_rounds += 1;
-                    if failure.is_permanent() || progress.failed_rounds >= MAX_FAILED_ROUNDS {
-                        progress.result = progress.last_error.take().map(Err);
-                    }
-                }
-                !location.placements.is_empty()
+                let tried = location.placements.last().expect("it was just read");
+                copies.push((at, result));
+                replicas.push((location.slot, tried.replica));
+                false
             });
             if !readings.is_empty() {
                 postponed.extend(self.rank(routes, readings, pass));
@@ -351,9 +364,9 @@ impl<'a> GetCall<'a, '_> {
         let Some(Unconfirmed { copies, sent }) = unconfirmed else { return Ok(()) };
         let _span = debug_span!("confirm", keys = copies.len()).entered();
         let exists = one_each(payload!(self.call.wait(sent)?, Flags)?, copies.len())?;
-        for ((at, fetched), exists) in copies.into_iter().zip(exists) {
+        for ((at, result), exists) in copies.into_iter().zip(exists) {
             if exists {
-                self.progress[at].result = Some(Ok(fetched));
+                self.progress[at].result = Some(result);
             }
         }
         Ok(())

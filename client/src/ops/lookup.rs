@@ -11,7 +11,7 @@ use kvmesh_protocol::{
 
 use super::call::{Call, for_each_key, payload};
 use crate::session::{Endpoint, Handle, RouteTable, SharedSession, Standing};
-use crate::{Error, Listed, ObjectInfo, Result};
+use crate::{Error, Listed, ObjectStatus, Result};
 
 /// A release that is not delivered in this time is left to lapse.
 const RELEASE_WITHIN: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ impl Drop for Lookup {
 fn size(found: &Found) -> Option<u64> {
     match found {
         Found::Missing => None,
-        Found::Present(size) => Some(*size),
+        Found::Present(size) | Found::Packed(_, size) => Some(*size),
         Found::At(location) => Some(location.size),
     }
 }
@@ -88,9 +88,11 @@ impl Unreachable {
         prefix: bool,
     ) {
         let is_hidden = |found: &Found| match found {
-            Found::At(location) => self.hides(call, &location.placements, |copy, store| {
-                routes.get(copy.route as usize).is_some_and(|route| route.store == store.store)
-            }),
+            Found::At(location) | Found::Packed(location, _) => {
+                self.hides(call, &location.placements, |copy, store| {
+                    routes.get(copy.route as usize).is_some_and(|route| route.store == store.store)
+                })
+            }
             _ => false,
         };
         if prefix {
@@ -118,7 +120,8 @@ pub(crate) fn lookup(handle: &Handle, keys: &[impl AsRef<str>], prefix: bool) ->
     let mut held_any = false;
     for chunk in keys.chunks(MAX_KEYS_PER_REQUEST) {
         let keys = chunk.iter().collect();
-        let locate = Locate { namespace: call.namespace(), keys, purpose, hold };
+        let locate =
+            Locate { namespace: call.namespace(), keys, purpose, hold, unpacks: true.into() };
         let request = Arc::new(Request::Locate(locate));
         let Located { cluster, mut found, routes } = payload!(call.ask(request.clone())?, Located)?;
         if found.len() > chunk.len() || (!prefix && found.len() < chunk.len()) {
@@ -135,7 +138,8 @@ pub(crate) fn lookup(handle: &Handle, keys: &[impl AsRef<str>], prefix: bool) ->
             held_any = true;
         }
         let locations = chunk.iter().zip(found).filter_map(|(key, found)| match found {
-            Found::At(location) => Some((key.as_ref(), location)),
+            Found::At(location) => Some((key.as_ref(), (location, None))),
+            Found::Packed(location, size) => Some((key.as_ref(), (location, Some(size)))),
             _ => None,
         });
         handle.locations.extend(RouteTable { cluster, routes }, locations);
@@ -165,7 +169,8 @@ pub(crate) fn exists(handle: &Handle, keys: &[impl AsRef<str>]) -> Vec<Result<bo
             };
             return Ok(stats.into_iter().map(|stat| Ok(stat.is_ok_and(is_hit))).collect());
         }
-        let locate = Request::Locate(Locate { namespace, keys, purpose, hold: None });
+        let locate =
+            Request::Locate(Locate { namespace, keys, purpose, hold: None, unpacks: true.into() });
         let found = payload!(call.ask(locate)?, Located)?.found;
         Ok(found.iter().map(|found| Ok(size(found).is_some())).collect())
     })
@@ -174,11 +179,11 @@ pub(crate) fn exists(handle: &Handle, keys: &[impl AsRef<str>]) -> Vec<Result<bo
 pub(crate) fn stat(
     handle: &Handle,
     keys: &[impl AsRef<str>],
-) -> Vec<Result<Result<ObjectInfo, Absence>>> {
+) -> Vec<Result<Result<ObjectStatus, Absence>>> {
     for_each_key(handle, keys, |call, keys| {
         let stats =
             payload!(call.ask(Request::Stat { namespace: call.namespace(), keys })?, Stats)?;
-        Ok(stats.into_iter().map(|stat| Ok(stat.map(ObjectInfo::from_wire))).collect())
+        Ok(stats.into_iter().map(|stat| Ok(stat.map(ObjectStatus::from_wire))).collect())
     })
 }
 

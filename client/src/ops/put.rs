@@ -13,6 +13,7 @@ use tracing::debug_span;
 use super::avoid::Avoided;
 use super::call::{Call, Repeat, Retries, Sent, one_each, payload};
 use super::copy::{CopyPlan, Outcomes};
+use super::pack::{Encoding, PackedChunk, Packer};
 use super::repeats::repeats;
 use super::share::Direction;
 use crate::session::{Handle, WriteSeq};
@@ -87,6 +88,8 @@ pub struct PutOptions {
     pub near: Option<String>,
     /// Whether a cluster with too few stores is given 3 s for more to join: true by default.
     pub wait_for_stores: bool,
+    /// How the values are stored.
+    pub encoding: Encoding,
 }
 
 impl Default for PutOptions {
@@ -98,6 +101,7 @@ impl Default for PutOptions {
             time_to_live: None,
             near: None,
             wait_for_stores: true,
+            encoding: Encoding::Plain,
         }
     }
 }
@@ -106,6 +110,11 @@ impl PutOptions {
     /// Sets [`PutOptions::replicas`].
     pub fn replicas(self, replicas: u8) -> Self {
         Self { replicas, ..self }
+    }
+
+    /// Sets [`PutOptions::encoding`].
+    pub fn encoding(self, encoding: Encoding) -> Self {
+        Self { encoding, ..self }
     }
 
     /// Sets [`PutOptions::replace`].
@@ -168,6 +177,8 @@ struct PutCall<'a> {
     /// Each object that a later one replaces, and that one. The last comes first.
     repeats: Vec<(usize, usize)>,
     avoided: Avoided,
+    /// Present while values are to be packed.
+    packer: Option<Packer<'a>>,
     short_of_stores_since: Option<Instant>,
     /// The states of the cluster's stores, if the leader told them in this round.
     store_states: Option<Vec<StoreState>>,
@@ -181,6 +192,7 @@ impl<'a> PutCall<'a> {
         });
         let progress = progress.collect();
         Self {
+            packer: (options.encoding == Encoding::Bf16).then(|| Packer::new(&call)),
             call,
             puts,
             options,
@@ -269,14 +281,22 @@ impl<'a> PutCall<'a> {
         committing: &mut Option<Committing<'a>>,
     ) -> Result<()> {
         let mut next = self.reserve(queue)?;
-        while let Some(Chunk { objects, seq, sent }) = next {
+        while let Some((Chunk { objects, seq, sent }, packed)) = next {
             let reserved = debug_span!("reserve", keys = objects.len())
-                .in_scope(|| self.call.wait_for_write(&seq, sent, Repeat::Harmless))?;
+                .in_scope(|| self.call.wait_for_write(&seq, sent, Repeat::Harmless));
+            let reserved = match reserved {
+                // Masters that are not all upgraded refuse packed objects, so they go plain.
+                Err(error) if error.kind() == ErrorKind::Invalid && !packed.is_plain() => {
+                    self.packer = None;
+                    None
+                }
+                reserved => reserved?,
+            };
             self.call.check_may_copy()?;
             next = self.reserve(queue)?;
             // If the chunk before has ended the epoch, this one could not be committed.
             let Some(reserved) = reserved.filter(|_| !seq.has_epoch_ended()) else { continue };
-            let written = self.write(objects, seq, payload!(reserved, Reserved)?)?;
+            let written = self.write(objects, &packed, seq, payload!(reserved, Reserved)?)?;
             self.finish_commit(std::mem::replace(committing, written))?;
         }
         Ok(())
@@ -297,15 +317,19 @@ impl<'a> PutCall<'a> {
         }
     }
 
-    fn reserve(&self, queue: &mut VecDeque<usize>) -> Result<Option<Chunk<'a>>> {
+    fn reserve(&mut self, queue: &mut VecDeque<usize>) -> Result<Option<(Chunk<'a>, PackedChunk)>> {
         let room = queue.len().min(CHUNK_KEYS);
         let (mut objects, mut wanted) = (Vec::with_capacity(room), Vec::with_capacity(room));
         let mut bytes = 0u64;
         while bytes < CHUNK_BYTES
             && objects.len() < CHUNK_KEYS
-            && let Some(at) = queue.pop_front()
+            && let Some(&at) = queue.front()
         {
             let size = self.unfinished_size(at).unwrap_or_default();
+            if self.packer.as_mut().is_some_and(|it| !it.add(&self.puts[at].source.spans, size)) {
+                break;
+            }
+            queue.pop_front();
             wanted.push(self.describe(at, size, objects.last().copied()));
             objects.push(at);
             bytes = bytes.saturating_add(size);
@@ -322,9 +346,20 @@ impl<'a> PutCall<'a> {
             near: self.options.near.clone().unwrap_or_else(|| self.call.session.near()),
             avoid: self.avoided.list(),
         };
+        let packed = self.packer.as_mut().map(Packer::pack).transpose()?.unwrap_or_default();
         let seq = self.call.next_seq()?;
-        let reserve = Reserve { id: seq.id(), terms, objects: wanted };
-        Ok(Some(Chunk { objects, seq, sent: self.call.send(Request::Reserve(reserve)) }))
+        let mut reserve = Reserve { id: seq.id(), terms, objects: wanted };
+        let request = if packed.is_plain() {
+            Request::Reserve(reserve)
+        } else {
+            let sizes = reserve.objects.iter_mut().enumerate().map(|(place, object)| {
+                let stored = packed.get(place).map_or(object.size, |spans| spans.runs[0].1);
+                std::mem::replace(&mut object.size, stored)
+            });
+            let sizes = sizes.collect();
+            Request::ReservePacked(reserve, sizes)
+        };
+        Ok(Some((Chunk { objects, seq, sent: self.call.send(request) }, packed)))
     }
 
     /// `before` is the object before this one in the request, which need not be so in the call.
@@ -344,19 +379,25 @@ impl<'a> PutCall<'a> {
     fn write(
         &mut self,
         objects: Vec<usize>,
+        packed: &PackedChunk,
         mut seq: WriteSeq,
         Reserved { grants, routes }: Reserved,
     ) -> Result<Option<Committing<'a>>> {
         let grants = one_each(grants, objects.len())?;
         let pieces: usize = objects.iter().map(|&at| self.puts[at].source.spans.runs.len()).sum();
         let mut plan = CopyPlan::new(&routes, pieces * usize::from(self.options.replicas));
-        for (&at, grant) in objects.iter().zip(&grants) {
+        let stored_size = |(place, &at)| match packed.get(place) {
+            Some(spans) => spans.runs[0].1,
+            None => self.unfinished_size(at).unwrap_or_default(),
+        };
+        let sizes: Vec<_> = objects.iter().enumerate().map(stored_size).collect();
+        for (place, (&at, grant)) in objects.iter().zip(&grants).enumerate() {
             match grant {
                 Grant::Write(placements) => {
-                    let whole = 0..self.unfinished_size(at).unwrap_or_default();
-                    let whole = std::slice::from_ref(&whole);
+                    let spans = packed.get(place).unwrap_or(&self.puts[at].source.spans);
+                    let whole = 0..sizes[place];
                     for copy in placements {
-                        plan.add(copy.route, &copy.extents, whole, &self.puts[at].source.spans)?;
+                        plan.add(copy.route, &copy.extents, std::slice::from_ref(&whole), spans)?;
                     }
                 }
                 Grant::AlreadyStored => {
@@ -385,10 +426,13 @@ impl<'a> PutCall<'a> {
                 _ => is_hopeless[at] = self.avoided.note_failure(&self.call, &routes[at], failure),
             }
         }
-        let landed = objects.iter().zip(&grants).map(|(&at, grant)| match grant {
-            Grant::Write(placements) => self.landing(at, placements, &mut outcomes, &is_hopeless),
-            _ => (Landing::Dropped, None),
-        });
+        let landed =
+            objects.iter().zip(sizes).zip(&grants).map(|((&at, size), grant)| match grant {
+                Grant::Write(placements) => {
+                    self.landing(at, size, placements, &mut outcomes, &is_hopeless)
+                }
+                _ => (Landing::Dropped, None),
+            });
         let (landings, transports) = landed.unzip();
         let commit = Request::Commit(Commit { id: seq.id(), landings });
         if let Err(stopped) = self.call.check() {
@@ -402,12 +446,12 @@ impl<'a> PutCall<'a> {
     fn landing(
         &mut self,
         at: usize,
+        size: u64,
         placements: &Placements,
         outcomes: &mut Outcomes,
         is_hopeless: &[bool],
     ) -> (Landing, Option<Transport>) {
         let (mut landing, mut first) = (Landing::Landed, None);
-        let size = self.unfinished_size(at).unwrap_or_default();
         for copy in placements {
             match outcomes.next(copy.route, size) {
                 Ok(transport) => first = first.or(transport),

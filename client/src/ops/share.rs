@@ -36,6 +36,8 @@ pub(super) struct Share {
     pub pieces: Vec<Piece>,
     pub bytes: u64,
     pub memory: Option<Memory>,
+    /// Only that must follow the caller's CUDA stream.
+    pub has_callers_memory: bool,
 }
 
 /// What became of a share.
@@ -159,6 +161,9 @@ impl Share {
         batch.memory = self.memory.unwrap_or_default();
         batch.stream = call.handle.stream;
         batch.cancel = call.handle.cancel.as_ref();
+        if !self.has_callers_memory {
+            batch.skip_stream();
+        }
         batch
     }
 }

@@ -14,12 +14,19 @@ pub(crate) struct RouteTable {
     pub routes: Vec<Route>,
 }
 
+/// An object's location, and the size of its value if what is stored is packed.
+pub(crate) type Whereabouts = (Location, Option<u64>);
+
 /// Each location is used for one get. It may be stale by then, which that get's confirm reveals.
 #[derive(Default)]
-pub(crate) struct LocationCache(DashMap<String, (Arc<RouteTable>, Location)>);
+pub(crate) struct LocationCache(DashMap<String, (Arc<RouteTable>, Whereabouts)>);
 
 impl LocationCache {
-    pub fn extend<'k>(&self, table: RouteTable, found: impl Iterator<Item = (&'k str, Location)>) {
+    pub fn extend<'k>(
+        &self,
+        table: RouteTable,
+        found: impl Iterator<Item = (&'k str, Whereabouts)>,
+    ) {
         if self.0.len() >= MAX_CACHED_LOCATIONS {
             self.0.clear();
         }
@@ -33,7 +40,7 @@ impl LocationCache {
         self.0.is_empty()
     }
 
-    pub fn take(&self, key: &str) -> Option<(Arc<RouteTable>, Location)> {
+    pub fn take(&self, key: &str) -> Option<(Arc<RouteTable>, Whereabouts)> {
         self.0.remove(key).map(|(_, cached)| cached)
     }
 }

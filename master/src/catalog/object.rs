@@ -1,6 +1,7 @@
 //! One object's metadata, kept compact because a catalog holds tens of millions.
 
 use std::borrow::Cow;
+use std::num::NonZeroU64;
 
 use super::record::{Place, Replica, ReplicaList};
 use super::types::{Absence, MediumId, Pin, ReplicaId, UnixMs};
@@ -8,7 +9,10 @@ use crate::eviction::NamespaceId;
 
 #[derive(Clone, Debug)]
 pub struct Object {
+    /// The bytes of each replica.
     pub size: u64,
+    /// The size of its value, if that is stored packed.
+    pub packed_from: Option<NonZeroU64>,
     /// At least one, each on a different medium, and at most one on a disk. Those on media that are
     /// gone stay listed until garbage collection drops them.
     pub replicas: Replicas,
@@ -19,7 +23,14 @@ pub struct Object {
     pub pin: Pin,
 }
 
-const _: () = assert!(size_of::<Option<Object>>() <= 48);
+const _: () = assert!(size_of::<Option<Object>>() <= 56);
+
+impl Object {
+    /// The bytes that a get returns.
+    pub fn value_size(&self) -> u64 {
+        self.packed_from.map_or(self.size, NonZeroU64::get)
+    }
+}
 
 /// Whether an object in the table can be read, and from where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

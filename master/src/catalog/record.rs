@@ -4,6 +4,7 @@
 //! never changes, and an enum gains variants only at its end. A new variant, here or in a type that
 //! a record contains, needs a new cluster version in [`Record::min_version`].
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use kvmesh_protocol::wire::SHARD;
@@ -65,6 +66,8 @@ pub enum Item {
     AlreadyStored,
     BeingWritten,
     Refused(Shortage),
+    /// Granted, for packed bf16 whose value has this size.
+    Packed(PendingObject, NonZeroU64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,7 +84,14 @@ pub struct Reservation {
 impl Item {
     pub fn pending(&self) -> Option<&PendingObject> {
         match self {
-            Self::Granted(pending) => Some(pending),
+            Self::Granted(pending) | Self::Packed(pending, _) => Some(pending),
+            _ => None,
+        }
+    }
+
+    pub fn packed_from(&self) -> Option<NonZeroU64> {
+        match self {
+            Self::Packed(_, value_size) => Some(*value_size),
             _ => None,
         }
     }
@@ -217,6 +227,11 @@ impl Record {
     /// that, on the leader too. Keep the match exhaustive, so that a new record must name its own.
     pub fn min_version(&self) -> ClusterVersion {
         match self {
+            Self::Reserved { reservation, .. }
+                if reservation.items.iter().any(|item| item.packed_from().is_some()) =>
+            {
+                ClusterVersion::PACKED_OBJECTS
+            }
             Self::Founded { .. }
             | Self::EpochOpened(_)
             | Self::Settled(..)

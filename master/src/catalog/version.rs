@@ -19,6 +19,8 @@ impl ClusterVersion {
     pub const FIRST: Self = Self(1);
     /// The first at which a store can be away, and return with its memory.
     pub const AWAY_STORES: Self = Self(3);
+    /// The first at which an object can be packed.
+    pub const PACKED_OBJECTS: Self = Self(3);
     /// The highest that this release supports.
     pub const LATEST: Self = Self(3);
 

@@ -211,7 +211,10 @@ fn route(
 ) -> Result<Option<(Response, Consistency)>, Refusal> {
     use Consistency::{Leadership, Local, Replicated};
     // These answers depend on holds, and must not wait for a tick to see that one has lapsed.
-    if matches!(request, Request::Edit(_) | Request::Reserve(_) | Request::Stat { .. }) {
+    if matches!(
+        request,
+        Request::Edit(_) | Request::Reserve(_) | Request::ReservePacked(..) | Request::Stat { .. }
+    ) {
         parts.holds.expire_step(cx);
     }
     let (handled, needs): (Handled, _) = match request {
@@ -222,7 +225,10 @@ fn route(
             parts.writers.close(cx, keep);
             (Ok(Response::Done), Replicated)
         }
-        Request::Reserve(reserve) => (puts::reserve(cx, parts, reserve), Replicated),
+        Request::Reserve(reserve) => (puts::reserve(cx, parts, reserve, &[]), Replicated),
+        Request::ReservePacked(reserve, sizes) => {
+            (puts::reserve_packed(cx, parts, reserve, sizes), Replicated)
+        }
         Request::Commit(commit) => (puts::commit(cx, parts, commit), Replicated),
         Request::Edit(edit) => (edits::edit(cx, parts, edit), Replicated),
         Request::Locate(locate) => return reads::locate(cx, parts, locate).map(Some),

@@ -6,8 +6,11 @@ use kvmesh_protocol::{Found, Grant, Placement, Placements, Request, Response, Ro
 const NAMES_BYTES: usize = 128;
 
 pub(super) fn may_have_large_answer(request: &Request) -> bool {
-    use Request::{List, Locate, Namespaces, Reserve, Stat, Status};
-    matches!(request, Locate(_) | Reserve(_) | List(_) | Stat { .. } | Status | Namespaces)
+    use Request::{List, Locate, Namespaces, Reserve, ReservePacked, Stat, Status};
+    matches!(
+        request,
+        Locate(_) | Reserve(_) | ReservePacked(..) | List(_) | Stat { .. } | Status | Namespaces
+    )
 }
 
 /// About what `response` has on the heap. Encoding it to find out would slow every call.
@@ -15,7 +18,9 @@ pub(super) fn heap_bytes(response: &Response) -> usize {
     match response {
         Response::Located(located) => {
             let found = list(&located.found, |found| match found {
-                Found::At(location) => placements(&location.placements),
+                Found::At(location) | Found::Packed(location, _) => {
+                    placements(&location.placements)
+                }
                 _ => 0,
             });
             found + routes(&located.routes)

@@ -293,7 +293,13 @@ impl Client {
 
     async fn locate(&mut self, key: u64) -> Located {
         let (namespace, keys) = (NAMESPACE.into(), Keys::from_iter([key.to_string()]));
-        let locate = Request::Locate(Locate { namespace, keys, purpose: Purpose::Get, hold: None });
+        let locate = Request::Locate(Locate {
+            namespace,
+            keys,
+            purpose: Purpose::Get,
+            hold: None,
+            unpacks: true.into(),
+        });
         match self.task.call(locate).await {
             Response::Located(located) => located,
             other => self.task.unexpected(&other).await,

@@ -273,7 +273,13 @@ pub fn reserve(id: WriteId, numbers: &[u64]) -> Request {
 
 pub fn locate(numbers: Range<u64>) -> Request {
     let keys = numbers.map(key).collect();
-    Request::Locate(Locate { namespace: NAMESPACE.into(), keys, purpose: Purpose::Get, hold: None })
+    Request::Locate(Locate {
+        namespace: NAMESPACE.into(),
+        keys,
+        purpose: Purpose::Get,
+        hold: None,
+        unpacks: true.into(),
+    })
 }
 
 /// What a master sees of a store's transfer engine: a port that shakes hands.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
-from kvmesh._client import Client
+from kvmesh._client import Client, Encoding
 from kvmesh._memory import Integers, Scattered
 from kvmesh._native import Cancel, Lookup, Pieces
 from kvmesh._results import ObjectInfo, Results
@@ -28,7 +28,8 @@ from kvmesh.errors import (
 T = TypeVar("T")
 
 SETTINGS = frozenset(
-    {*Settings.__annotations__, "master", "memory", "replicas", "lookup_timeout", "identity"}
+    {*Settings.__annotations__, "master", "memory"}
+    | {"replicas", "lookup_timeout", "identity", "encoding"}
 )
 MAX_KEYS_PER_CALL = 131_072
 
@@ -37,6 +38,8 @@ _DEFAULT_LOOKUP_TIMEOUT = "1s"
 _DEFAULT_HOLD = "10s"
 _PROBE_PAUSE_SECONDS = 0.2
 _QUIET_SECONDS = 5.0
+# Each attempt fetches the whole status, so thousands of engines must not make them often.
+_FIRST_WARM_SECONDS, _LAST_WARM_SECONDS = 1.0, 600.0
 # A namespace's facts are an object like any other, so they are stored again now and then.
 _PUBLISH_SECONDS = 30.0
 # The version of what connectors store. Data of another version is never looked at.
@@ -57,6 +60,11 @@ class Cache:
         if not replicas.isdecimal() or int(replicas) == 0:
             raise InvalidError(f"replicas: {replicas!r} is not a number of copies")
         self.replicas = int(replicas)
+        encoding = str(given.pop("encoding", "auto")).lower()
+        if encoding not in ("auto", "plain", "bf16"):
+            raise InvalidError(f"encoding: {encoding!r} is not auto, plain or bf16")
+        self._may_pack = encoding != "plain"
+        self.encoding: Encoding = "bf16" if encoding == "bf16" else "plain"
         self.identity: str | None = given.pop("identity", None)
         """The operator's name for the model, which stands in for its weights and settings."""
         if self.identity is not None and not (isinstance(self.identity, str) and self.identity):
@@ -136,6 +144,28 @@ class Cache:
             log.warning("kvmesh cannot register the KV buffer, so copies may be slow: %s", error)
             return False
         return True
+
+    def prefer_packing(self) -> None:
+        """Pack what is saved, unless the settings forbid it."""
+        if self._may_pack:
+            self.encoding = "bf16"
+
+    def start_warming(self) -> None:
+        """Prepare this host's stores for the GPU in the background, and later ones as they come."""
+        threading.Thread(target=self._warm, name="kvmesh-warm", daemon=True).start()
+
+    def _warm(self) -> None:
+        client, pause = self.client.with_options(timeout=_LAST_WARM_SECONDS), _FIRST_WARM_SECONDS
+        while True:
+            try:
+                if client.warm():
+                    pause = _LAST_WARM_SECONDS
+            except ClosedError:
+                return
+            except KvmeshError as error:
+                log.debug("kvmesh has not prepared this host's stores yet: %s", error)
+            time.sleep(pause)
+            pause = min(2 * pause, _LAST_WARM_SECONDS)
 
     def note(self, errors: Iterable[KvmeshError]) -> None:
         """Log faults, and watch for the master's return if it may be gone."""
@@ -225,10 +255,11 @@ class Space:
         """Store consecutive blocks of a prompt, and say which are now readable."""
         if not self._cache.is_up:
             return [False] * len(keys)
-        replicas = self._cache.replicas
-        return self._succeeded(
-            self._client.put_many(keys, sources, parent=parent, groups=groups, replicas=replicas)
+        replicas, encoding = self._cache.replicas, self._cache.encoding
+        results = self._client.put_many(
+            keys, sources, parent=parent, groups=groups, replicas=replicas, encoding=encoding
         )
+        return self._succeeded(results)
 
     def remove(self, keys: Sequence[str]) -> list[int | None]:
         """Return the size of each key's object, if it had one that is now gone."""

@@ -14,7 +14,7 @@ use super::pin::PinLevel;
 use crate::cli::support::connect::ClientArgs;
 use crate::cli::support::output::{Format, byte_progress, note};
 use crate::cli::support::settings::positive_duration;
-use crate::{Client, Put, PutOptions, Size, Transport};
+use crate::{Client, Encoding, Put, PutOptions, Size, Transport};
 
 /// Input that goes on past this is read only as far as a store could hold it.
 const SMALL_VALUE_BYTES: u64 = 64 << 20;
@@ -38,10 +38,19 @@ pub struct Args {
     /// Let the object expire after this long, such as 90s or 2h
     #[arg(long, value_name = "TIME", value_parser = positive_duration)]
     ttl: Option<Duration>,
+    /// With bf16, pack the value without loss if that saves an eighth. Gets need no flag
+    #[arg(long, value_name = "NAME", default_value = "plain", ignore_case = true)]
+    encoding: EncodingName,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
     client: ClientArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum EncodingName {
+    Plain,
+    Bf16,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -51,7 +60,10 @@ pub fn run(args: Args) -> Result<()> {
     let value = read(input, &client).with_context(|| format!("cannot store {file:?}"))?;
     let size = value.len() as u64;
 
-    let mut options = PutOptions::default().replicas(args.replicas);
+    let mut options = PutOptions::default().replicas(args.replicas).encoding(match args.encoding {
+        EncodingName::Plain => Encoding::Plain,
+        EncodingName::Bf16 => Encoding::Bf16,
+    });
     (options.replace, options.pin, options.time_to_live) =
         (args.replace, args.pin.into(), args.ttl);
     let client = client.with_timeout(args.client.cluster.timeout_for(size));

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::cli::support::connect::ClientArgs;
 use crate::cli::support::output::{Format, count, printable, seconds, table, word};
-use crate::{Absence, ObjectInfo, Size};
+use crate::{Absence, ObjectInfo, ObjectStatus, Size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,34 +19,43 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let key = &args.key;
-    let object = match args.client.connect_for(&[key])?.stat(&[key]).swap_remove(0)? {
-        Ok(object) => object,
-        Err(reason) => {
-            args.format
-                .print(&json!({"key": key, "found": false, "reason": reason}), String::new)?;
-            return Err(missing(key, reason));
-        }
-    };
+    let ObjectStatus { info: object, stored_bytes, .. } =
+        match args.client.connect_for(&[key])?.object_status(&[key]).swap_remove(0)? {
+            Ok(object) => object,
+            Err(reason) => {
+                args.format
+                    .print(&json!({"key": key, "found": false, "reason": reason}), String::new)?;
+                return Err(missing(key, reason));
+            }
+        };
     let report = json!({
         "key": key,
         "found": true,
         "size": object.size,
+        "stored_bytes": stored_bytes,
         "replicas": object.replicas,
         "replicas_wanted": object.replicas_wanted,
         "pin": object.pin,
         "held": object.held,
         "expires_in_seconds": object.expires_in.map(|left| left.as_secs_f64()),
     });
-    args.format.print(&report, || describe(key, &object))
+    args.format.print(&report, || describe(key, &object, stored_bytes))
 }
 
-fn describe(key: &str, object: &ObjectInfo) -> String {
+fn describe(key: &str, object: &ObjectInfo, stored_bytes: u64) -> String {
     let replicas = object.replicas.iter().map(|replica| {
         [replica.host.clone(), replica.address.to_string(), replica.tier.to_string()]
     });
+    let packed =
+        (stored_bytes < object.size).then(|| format!(", packed into {}", Size(stored_bytes)));
     let lines = [
         format!("key       {}", printable(key)),
-        format!("size      {} ({} bytes)", Size(object.size), count(object.size)),
+        format!(
+            "size      {} ({} bytes){}",
+            Size(object.size),
+            count(object.size),
+            packed.unwrap_or_default()
+        ),
         format!("pin       {}", word(object.pin)),
         format!("held      {}", if object.held { "by a lookup" } else { "no" }),
         match object.expires_in {

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUstream, CUstream_flags};
+use cudarc::driver::sys::{self, CUfunction, CUstream, CUstream_flags};
 use parking_lot::Mutex;
 
 use super::device::{ContextGuard, Device, MAX_DEVICES, within};
@@ -16,8 +16,11 @@ use crate::Result;
 use crate::sys::memcpy::Run;
 
 /// Bounds on one round: the work between two checks of the deadline.
-const MAX_LISTED_RUNS: usize = 32_768;
-const MAX_ROUND_BYTES: u64 = 1 << 30;
+pub(super) const MAX_LISTED_RUNS: usize = 32_768;
+pub(super) const MAX_ROUND_BYTES: u64 = 1 << 30;
+
+/// The size of each stream's list.
+pub(super) const LIST_BYTES: u64 = (MAX_LISTED_RUNS * size_of::<Run>()) as u64;
 
 /// From this size on, `cuMemcpyAsync` on a copy engine is as fast as the kernel, and occupies no
 /// multiprocessor.
@@ -92,7 +95,7 @@ static IDLE: [Mutex<Vec<Resources>>; MAX_DEVICES] = [const { Mutex::new(Vec::new
 
 impl Resources {
     fn new(device: u32) -> Result<Self> {
-        let list = PageLockedBuffer::new(device, (MAX_LISTED_RUNS * size_of::<Run>()) as u64)?;
+        let list = PageLockedBuffer::new(device, LIST_BYTES)?;
         let staging = PageLockedBuffer::new(device, STAGING_BYTES)?;
         let (mut stream, mut highest_priority) = (null_mut(), 0);
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -130,6 +133,11 @@ impl CopyStream {
         self.parts.staging.address()
     }
 
+    /// The address of [`LIST_BYTES`] of page-locked memory, for a kernel's work.
+    pub(super) fn list(&self) -> u64 {
+        self.parts.list.address()
+    }
+
     /// Copies `runs`, which add up to `bytes`, and returns when they have landed. A long copy goes
     /// in rounds. `proceed` is called between them, with nothing in flight, and can stop it.
     ///
@@ -159,6 +167,21 @@ impl CopyStream {
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
         self.wait()?;
+        // SAFETY: guaranteed by the caller, and no kernel is running.
+        unsafe { self.queue(runs, bytes, interconnect, proceed) }
+    }
+
+    /// [`Self::start`] behind the stream's earlier work.
+    ///
+    /// # Safety
+    /// As for [`Self::start`], and that work has no kernel, which would be reading the list.
+    pub(super) unsafe fn queue(
+        &mut self,
+        runs: impl Iterator<Item = Run>,
+        bytes: u64,
+        interconnect: Interconnect,
+        proceed: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         let blocks = match interconnect {
             Interconnect::Host => HOST_BLOCKS,
             Interconnect::Gpu => self.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR,
@@ -216,7 +239,9 @@ impl CopyStream {
         self.wait()
     }
 
-    unsafe fn start_engine(&mut self, Run { from, to, length }: Run) -> Result<()> {
+    /// # Safety
+    /// Both ends are memory that this device can reach, until the stream has been waited for.
+    pub(super) unsafe fn start_engine(&mut self, Run { from, to, length }: Run) -> Result<()> {
         self.busy = true;
         // SAFETY: the caller vouches for the run.
         unsafe { cu!(cuMemcpyAsync(to, from, length as usize, self.parts.stream)) }
@@ -226,28 +251,41 @@ impl CopyStream {
         if listed == 0 {
             return Ok(());
         }
-        self.busy = true;
-        let (mut list, mut count) = (self.parts.list.address(), listed as u32);
+        let count = listed as u32;
         let threads = (bytes / u64::from(count) / THREAD_BYTES).next_power_of_two();
-        let mut team = threads.clamp(WARP_THREADS.into(), BLOCK_THREADS.into()) as u32;
+        let team = threads.clamp(WARP_THREADS.into(), BLOCK_THREADS.into()) as u32;
         let blocks = count.div_ceil(BLOCK_THREADS / team).min(max_blocks);
-        let mut arguments: [*mut c_void; 3] =
-            [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut team).cast()];
-        let (kernel, stream, arguments) =
-            (self.device.copy_runs, self.parts.stream, arguments.as_mut_ptr());
+        let arguments = [self.list(), count.into(), team.into()];
         // SAFETY: the arguments are those of `copy_runs`, and the caller vouches for the list.
+        unsafe { self.start_kernel(|device| device.copy_runs, blocks, BLOCK_THREADS, arguments) }
+    }
+
+    /// # Safety
+    /// The arguments are the kernel's own. For one of 32 bits, the driver reads the low half.
+    pub(super) unsafe fn start_kernel<const N: usize>(
+        &mut self,
+        kernel: fn(&Device) -> CUfunction,
+        blocks: u32,
+        threads: u32,
+        mut arguments: [u64; N],
+    ) -> Result<()> {
+        self.busy = true;
+        let mut pointers = arguments.each_mut().map(|it| (&raw mut *it).cast::<c_void>());
+        let (kernel, stream, pointers) =
+            (kernel(self.device), self.parts.stream, pointers.as_mut_ptr());
+        // SAFETY: guaranteed by the caller.
         unsafe {
             cu!(cuLaunchKernel(
                 kernel,
                 blocks,
                 1,
                 1,
-                BLOCK_THREADS,
+                threads,
                 1,
                 1,
                 0,
                 stream,
-                arguments,
+                pointers,
                 null_mut()
             ))
         }

@@ -67,6 +67,8 @@ pub(crate) fn model(device: u32) -> Result<(String, u64)> {
 pub(crate) struct Device {
     pub(super) context: CUcontext,
     pub(super) copy_runs: CUfunction,
+    pub(super) pack_pages: CUfunction,
+    pub(super) unpack_runs: CUfunction,
     pub(super) delay: CUfunction,
     pub(super) multiprocessors: u32,
 }
@@ -100,16 +102,24 @@ impl Device {
         let count = attribute(index, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let ptx = CString::new(PTX).map_err(Error::invalid)?;
         let (mut context, mut module) = (null_mut(), null_mut());
-        let (mut copy_runs, mut delay) = (null_mut(), null_mut());
         // SAFETY: each first argument is a valid out-pointer, and the texts are C strings.
         unsafe {
             cu!(cuDevicePrimaryCtxRetain(&mut context, index as c_int))?;
             let _context = ContextGuard::push(context)?;
             cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
-            cu!(cuModuleGetFunction(&mut copy_runs, module, c"copy_runs".as_ptr()))?;
-            cu!(cuModuleGetFunction(&mut delay, module, c"delay".as_ptr()))?;
+            let kernel = |name: &CStr| {
+                let mut kernel = null_mut();
+                cu!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())).map(|()| kernel)
+            };
+            Ok(Self {
+                context,
+                copy_runs: kernel(c"copy_runs")?,
+                pack_pages: kernel(c"pack_pages")?,
+                unpack_runs: kernel(c"unpack_runs")?,
+                delay: kernel(c"delay")?,
+                multiprocessors: count as u32,
+            })
         }
-        Ok(Self { context, copy_runs, delay, multiprocessors: count as u32 })
     }
 
     pub fn enter(&self) -> Result<ContextGuard> {

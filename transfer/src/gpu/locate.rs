@@ -56,7 +56,7 @@ impl Allocation {
 /// The allocations found during one call, so that the driver is queried once per allocation and not
 /// per piece. It is not kept longer, since memory may be freed between calls.
 #[derive(Default)]
-struct AllocationCache {
+pub(crate) struct AllocationCache {
     latest: Allocation,
     /// By address.
     allocations: Vec<Allocation>,
@@ -64,6 +64,18 @@ struct AllocationCache {
 }
 
 impl AllocationCache {
+    /// Fails if `memory` wrongly says that the range is GPU memory.
+    #[inline]
+    pub fn checked_place(&mut self, address: u64, length: u64, memory: Memory) -> Result<Place> {
+        let place = self.place(address, length)?;
+        if place == Place::Host && memory == Memory::Gpu {
+            driver::initialise()?;
+            let text = "is not GPU memory; state the kind of memory as it is, or have it detected";
+            return Err(Error::invalid(format_args!("{address:#x} {text}")));
+        }
+        Ok(place)
+    }
+
     #[inline]
     fn place(&mut self, address: u64, length: u64) -> Result<Place> {
         if address >= self.latest.start && address + length <= self.latest.end {
@@ -110,22 +122,21 @@ pub fn device_of(address: u64) -> Option<u32> {
     driver::is_initialised().then(|| Allocation::at(address))?.map(|found| found.device)
 }
 
+pub(crate) fn may_be_gpu(memory: Memory) -> bool {
+    memory == Memory::Gpu || (memory == Memory::Detect && driver::is_initialised())
+}
+
 /// Pieces grouped by where their local memory is. If there is only one group, its list is `None`.
 pub(crate) type Sorted = SmallVec<[(Place, Option<Vec<Piece>>); 1]>;
 
 pub(crate) fn sort(pieces: &[Piece], memory: Memory) -> Result<Sorted> {
     let filled = || pieces.iter().filter(|piece| piece.length > 0);
-    if memory == Memory::Host || (memory == Memory::Detect && !driver::is_initialised()) {
+    if !may_be_gpu(memory) {
         return Ok(smallvec![(Place::Host, None)]);
     }
     let (mut cache, mut only, mut mixed) = (AllocationCache::default(), None, false);
     for piece in filled() {
-        let place = cache.place(piece.local, piece.length)?;
-        if place == Place::Host && memory == Memory::Gpu {
-            driver::initialise()?;
-            let text = "is not GPU memory; state the kind of memory as it is, or have it detected";
-            return Err(Error::invalid(format_args!("{:#x} {text}", piece.local)));
-        }
+        let place = cache.checked_place(piece.local, piece.length, memory)?;
         mixed |= *only.get_or_insert(place) != place;
     }
     if !mixed {

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -9,13 +10,20 @@ use parking_lot::Mutex;
 use super::copy_stream::{CopyStream, Interconnect};
 use super::device::within;
 use super::driver::cu;
+use super::ring;
+use super::scratch::{SCRATCH_BYTES, Scratch};
 use crate::sys::memcpy::Run;
-use crate::types::{Deadline, Direction, Span};
+use crate::types::{Deadline, Direction, Span, joined};
 use crate::{Error, Piece, Result};
 
 /// Memory is page-locked on demand in chunks of this size, so that a first transfer does not wait
 /// for a whole segment, and the host program's CUDA calls are never blocked for long.
 const CHUNK_BYTES: u64 = 128 << 20;
+/// After a chunk that nobody is waiting for, the driver is left to others for this many times as long.
+const PAUSE_FACTOR: u32 = 2;
+/// Below these sizes, of a copy and of its average run, the kernel alone is faster than the ring.
+const MIN_RING_BYTES: u64 = 8 << 20;
+const MIN_RING_RUN_BYTES: u64 = 1 << 20;
 
 /// The page-locked chunks of one mapping, which must outlive this.
 pub(crate) struct PageLocks {
@@ -33,12 +41,17 @@ impl PageLocks {
     }
 
     pub fn lock_all(&self, device: u32, proceed: impl Fn() -> Result<()>) -> Result<()> {
-        (0..self.chunks.len())
-            .try_for_each(|chunk| proceed().and_then(|()| self.lock_chunk(device, chunk)))
+        for chunk in (0..self.chunks.len()).filter(|&it| self.chunks[it].get().is_none()) {
+            proceed()?;
+            let started = Instant::now();
+            self.lock_chunk(device, chunk)?;
+            std::thread::sleep(PAUSE_FACTOR * started.elapsed());
+        }
+        Ok(())
     }
 
     pub fn lock_for(&self, device: u32, span: Span, deadline: &Deadline) -> Result<()> {
-        for chunk in within_chunks(span).map(|piece| (piece.remote / CHUNK_BYTES) as usize) {
+        for chunk in remote_runs(span).map(|(at, _)| (at / CHUNK_BYTES) as usize) {
             if self.chunks[chunk].get().is_none() {
                 deadline.check().and_then(|()| self.lock_chunk(device, chunk))?;
                 deadline.note_progress();
@@ -56,7 +69,14 @@ impl PageLocks {
         direction: Direction,
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let runs = within_chunks(span).map(|piece| Run::of(piece, self.base, direction));
+        if suits_ring(span)
+            && let Ok(Some(scratch)) = Scratch::take(device, SCRATCH_BYTES)
+        {
+            let host_runs = |part| remote_runs(part).map(|(at, length)| (self.base + at, length));
+            // SAFETY: guaranteed by the caller.
+            return unsafe { ring::copy(&scratch, span, direction, host_runs, proceed) };
+        }
+        let runs = within_chunks(span.iter()).map(|piece| Run::of(piece, self.base, direction));
         // SAFETY: guaranteed by the caller.
         unsafe { CopyStream::take(device)?.copy(runs, span.bytes, Interconnect::Host, proceed) }
     }
@@ -98,9 +118,24 @@ impl Drop for PageLocks {
     }
 }
 
-/// The span's pieces, split at chunk boundaries, which one `cuMemcpyAsync` may not cross.
-fn within_chunks(span: Span) -> impl Iterator<Item = Piece> {
-    span.iter().flat_map(|mut rest| {
+/// Whether the pieces are too short for a copy engine, and long enough where they join up.
+fn suits_ring(span: Span) -> bool {
+    let are_long = |count: usize, bytes| span.bytes >= count as u64 * bytes;
+    span.bytes >= MIN_RING_BYTES
+        && !are_long(span.iter().count(), MIN_RING_RUN_BYTES)
+        && are_long(remote_runs(span).count(), MIN_RING_RUN_BYTES)
+}
+
+/// The remote side of the span, as `(offset, length)` in as few runs as chunks allow.
+fn remote_runs(span: Span) -> impl Iterator<Item = (u64, u64)> {
+    let runs = joined(span.iter().map(|piece| (piece.remote, piece.length)));
+    let pieces = runs.map(|(remote, length)| Piece { local: 0, remote, length });
+    within_chunks(pieces).map(|piece| (piece.remote, piece.length))
+}
+
+/// The pieces, split at chunk boundaries, which one `cuMemcpyAsync` may not cross.
+fn within_chunks(pieces: impl Iterator<Item = Piece>) -> impl Iterator<Item = Piece> {
+    pieces.flat_map(|mut rest| {
         std::iter::from_fn(move || {
             let length = rest.length.min(CHUNK_BYTES - rest.remote % CHUNK_BYTES);
             let part = Piece { length, ..rest };

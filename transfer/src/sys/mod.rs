@@ -1,5 +1,6 @@
 //! The operating system: threads, shared memory, memory copies and sockets.
 
+pub(crate) mod bf16;
 pub(crate) mod memcpy;
 pub(crate) mod memfd;
 pub(crate) mod memory_file;

@@ -105,7 +105,7 @@ pub struct Batch<'a> {
     /// Stops the batch on request.
     pub cancel: Option<&'a Cancel>,
     pub(crate) observer: Option<Observer<'a>>,
-    /// Set by `Peer::wait_for_stream`.
+    /// Whether its memory is ready, so that the stream need not be waited for.
     pub(crate) has_waited: bool,
 }
 
@@ -136,6 +136,12 @@ impl<'a> Batch<'a> {
     #[doc(hidden)]
     pub fn observe(&mut self, goes_on: &'a (dyn Fn(u64) -> bool + Sync)) {
         self.observer = Some(Observer(goes_on));
+    }
+
+    /// Skips the wait for the stream, as the memory is kvmesh's own staging.
+    #[doc(hidden)]
+    pub fn skip_stream(&mut self) {
+        self.has_waited = true;
     }
 
     /// The same batch with only these of its pieces. It is for kvmesh's client.

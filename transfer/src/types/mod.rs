@@ -3,6 +3,7 @@
 mod batch;
 mod deadline;
 mod error;
+pub(crate) mod packed;
 mod region_info;
 mod span;
 mod transport_names;

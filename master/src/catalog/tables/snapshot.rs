@@ -3,6 +3,7 @@
 //! A chunk is a versioned list of pieces, then a checksum that is seeded with the chunk's position.
 //! Free space and all totals are derived again on loading.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use kvmesh_protocol::wire::codec::{DecodeError, Format};
@@ -48,6 +49,8 @@ enum Piece {
         since: UnixMs,
         stopped: bool,
     },
+    /// With the size of its value.
+    PackedObject(SavedObject, NonZeroU64),
 }
 
 impl Piece {
@@ -64,6 +67,7 @@ impl Piece {
             | Self::Eviction(_)
             | Self::End => ClusterVersion::FIRST,
             Self::AwayStore { .. } => ClusterVersion::AWAY_STORES,
+            Self::PackedObject(..) => ClusterVersion::PACKED_OBJECTS,
         }
     }
 }
@@ -79,6 +83,19 @@ struct SavedObject {
     pin: Pin,
     expires: Option<UnixMs>,
     replicas: ReplicaList,
+}
+
+impl SavedObject {
+    fn restore(
+        self,
+        catalog: &mut Catalog,
+        packed_from: Option<NonZeroU64>,
+    ) -> Result<(), CatalogError> {
+        let Self { slot, namespace, key, size, wanted, pin, expires, replicas } = self;
+        let replicas = replicas.into();
+        let object = Object { size, packed_from, replicas, expires, namespace, wanted, pin };
+        catalog.restore_object(slot, &key, object)
+    }
 }
 
 fn quarantine_pieces(store: StoreId, quarantines: &Quarantines) -> impl Iterator<Item = Piece> {
@@ -134,7 +151,11 @@ fn replicated_pieces(catalog: &Catalog) -> impl Iterator<Item = Piece> + Send + 
     let objects = catalog.objects.snapshot(|slot, key, object| {
         let &Object { namespace, size, wanted, pin, expires, .. } = object;
         let (key, replicas) = (key.to_vec(), object.replicas.to_list());
-        Piece::Object(SavedObject { slot, namespace, key, size, wanted, pin, expires, replicas })
+        let saved = SavedObject { slot, namespace, key, size, wanted, pin, expires, replicas };
+        match object.packed_from {
+            Some(value_size) => Piece::PackedObject(saved, value_size),
+            None => Piece::Object(saved),
+        }
     });
     small_pieces(catalog).into_iter().chain(objects)
 }
@@ -219,6 +240,10 @@ impl Loader {
     fn load(&mut self, piece: Piece) -> Result<(), CatalogError> {
         require(!self.ended, "a snapshot goes on after its end")?;
         let catalog = &mut self.catalog;
+        require(
+            piece.min_version() <= catalog.version,
+            "a piece is newer than the cluster version",
+        )?;
         match piece {
             Piece::Head { last_ids, slots } => {
                 catalog.last_ids = last_ids;
@@ -234,17 +259,11 @@ impl Loader {
             Piece::Quarantine(store, writer, medium, extent) => {
                 catalog.restore_quarantine(store, writer, medium, extent)?;
             }
-            Piece::Object(saved) => {
-                let SavedObject { slot, namespace, key, size, wanted, pin, expires, .. } = saved;
-                let replicas = saved.replicas.into();
-                let object = Object { size, replicas, expires, namespace, wanted, pin };
-                catalog.restore_object(slot, &key, object)?;
-            }
+            Piece::Object(saved) => saved.restore(catalog, None)?,
+            Piece::PackedObject(saved, value_size) => saved.restore(catalog, Some(value_size))?,
             Piece::Eviction(piece) => catalog.evictor().load(&piece),
             Piece::End => self.ended = true,
             Piece::AwayStore { registration, draining, since, stopped } => {
-                let is_allowed = catalog.version >= ClusterVersion::AWAY_STORES;
-                require(is_allowed, "a piece is newer than the cluster version")?;
                 let quarantines = Quarantines::new();
                 let away = AwayStore {
                     registration,

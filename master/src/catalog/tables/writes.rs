@@ -109,7 +109,8 @@ impl Catalog {
             }
             let (size, replicas) = (pending.size, pending.replicas.clone().into());
             let (wanted, pin) = (reservation.replicas, reservation.pin);
-            let object = Object { size, replicas, expires, namespace, wanted, pin };
+            let packed_from = item.packed_from();
+            let object = Object { size, packed_from, replicas, expires, namespace, wanted, pin };
             self.add_object(slot, hash, pending.key.as_bytes(), object)?;
             stored.push((slot, hash, at));
         }

@@ -1,5 +1,6 @@
 //! The two steps of a put at the master: reserve and commit.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use kvmesh_protocol::limits::{
@@ -14,7 +15,7 @@ use crate::catalog::record::{
     CommitOutcome, Item, PendingObject, Place, Receipt, Record, ReplicaList, Reservation,
 };
 use crate::catalog::types::{Key, Occupied, Shortage};
-use crate::catalog::{MAX_OBJECTS, Write, charge, footprint};
+use crate::catalog::{ClusterVersion, MAX_OBJECTS, Write, charge, footprint};
 use crate::eviction::{NamespaceId, Slot};
 use crate::leader::components::Components;
 use crate::leader::context::{Context, Handled, millis};
@@ -56,7 +57,34 @@ fn check(Reserve { terms, objects, .. }: &Reserve) -> Result<(), Refusal> {
     })
 }
 
-pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> Handled {
+pub fn reserve_packed(
+    cx: &mut Context,
+    parts: &mut Components,
+    request: &Reserve,
+    value_sizes: &[u64],
+) -> Handled {
+    if cx.catalog.version() < ClusterVersion::PACKED_OBJECTS {
+        let text = "packed objects need cluster version 3; upgrade all masters";
+        return Err(Refusal::Invalid(text.into()));
+    }
+    // No format packs to less than half, and a reader allocates for the size that it is told.
+    let is_plausible =
+        |(object, size): (&NewObject, &u64)| (size / 2..=*size).contains(&object.size);
+    if request.objects.len() != value_sizes.len()
+        || !request.objects.iter().zip(value_sizes).all(is_plausible)
+    {
+        return Err(Refusal::Invalid("the sizes of the values do not fit their objects".into()));
+    }
+    reserve(cx, parts, request, value_sizes)
+}
+
+/// `value_sizes` is empty unless some objects are packed.
+pub fn reserve(
+    cx: &mut Context,
+    parts: &mut Components,
+    request: &Reserve,
+    value_sizes: &[u64],
+) -> Handled {
     check(request)?;
     let Reserve { id, terms, objects } = request;
     let writer = match parts.writers.admit(cx, *id)? {
@@ -123,7 +151,11 @@ pub fn reserve(cx: &mut Context, parts: &mut Components, request: &Reserve) -> H
         };
         let group = object.group.as_ref().map(|group| hasher.hash(group));
         let (key, size) = (Key::new(object.key.as_bytes()), object.size);
-        Item::Granted(PendingObject { key, size, parent, group, replicas })
+        let pending = PendingObject { key, size, parent, group, replicas };
+        match value_sizes.get(at).filter(|&&it| it > size).and_then(|&it| NonZeroU64::new(it)) {
+            Some(value_size) => Item::Packed(pending, value_size),
+            None => Item::Granted(pending),
+        }
     };
     let reservation = Arc::new(Reservation {
         namespace: terms.namespace.clone(),
@@ -258,7 +290,8 @@ fn fit_quota(
 fn grants(cx: &Context, reservation: &Reservation) -> Response {
     let mut routes = Routes::default();
     let grant = |item: &Item| match item {
-        Item::Granted(PendingObject { size, replicas, .. }) => {
+        Item::Granted(PendingObject { size, replicas, .. })
+        | Item::Packed(PendingObject { size, replicas, .. }, _) => {
             let placed = replicas.iter().map(|replica| routes.place(cx, replica, *size));
             // If a store was lost before this retry, the writer has to reserve anew.
             placed.collect::<Option<_>>().map_or(Grant::BeingWritten, Grant::Write)

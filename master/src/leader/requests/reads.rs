@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use kvmesh_protocol::limits::{MAX_KEYS_PER_CALL, MAX_KEYS_PER_REQUEST, check_count};
+use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::{
     self as protocol, Confirm, Found, HoldId, Keys, List, Listed, Locate, Located, Location,
     ObjectInfo, Page, Purpose, Refusal, Rehold, ReplicaInfo, Response,
 };
 
 use super::finder::{Finder, check_keys};
-use crate::catalog::types::{MediumId, Tier};
+use crate::catalog::types::{Absence, MediumId, Tier};
 use crate::catalog::{Availability, Object};
 use crate::eviction::Slot;
 use crate::leader::components::{Components, Hit, Lookup};
@@ -25,7 +26,7 @@ pub fn locate(
     parts: &mut Components,
     request: &Locate,
 ) -> Result<(Response, Consistency), Refusal> {
-    let Locate { namespace, keys, purpose, hold } = request;
+    let Locate { namespace, keys, purpose, hold, unpacks } = request;
     check_keys(namespace, keys)?;
     let (prefix, placements) = match *purpose {
         Purpose::Exists => (false, false),
@@ -36,14 +37,20 @@ pub fn locate(
     let mut routes = Routes::default();
     let mut found = Vec::with_capacity(keys.len());
     let mut hits = Vec::with_capacity(keys.len());
+    let understood = |hit: (Slot, _)| match unpacks.0 {
+        Some(true) => Ok(hit),
+        _ => cx.catalog.object(hit.0).packed_from.map_or(Ok(hit), |_| Err(Absence::Unknown)),
+    };
     for key in keys.iter() {
-        match finder.readable(cx, key) {
+        match finder.readable(cx, key).and_then(understood) {
             Ok((slot, availability)) => {
+                let object = cx.catalog.object(slot);
                 let placed = placements && availability == Availability::InMemory;
                 hits.push(Hit { slot, availability, placed });
-                found.push(match placed {
-                    true => Found::At(location(cx, slot, &mut routes)),
-                    false => Found::Present(cx.catalog.object(slot).size),
+                found.push(match object.packed_from {
+                    _ if !placed => Found::Present(object.value_size()),
+                    None => Found::At(location(cx, slot, &mut routes)),
+                    Some(size) => Found::Packed(location(cx, slot, &mut routes), size.get()),
                 });
             }
             Err(why) if prefix => {
@@ -134,7 +141,10 @@ pub fn list(cx: &Context, List { namespace, prefix, cursor, with_away }: &List) 
             && key.starts_with(prefix.as_bytes())
             && is_listed(cx.availability(next as Slot))
         {
-            entries.push(Listed { key: String::from_utf8_lossy(key).into(), size: object.size });
+            entries.push(Listed {
+                key: String::from_utf8_lossy(key).into(),
+                size: object.value_size(),
+            });
         }
         next += 1;
     }
@@ -146,9 +156,11 @@ pub fn stat(cx: &Context, namespace: &str, keys: &Keys) -> Handled {
     let finder = Finder::new(cx, namespace);
     let describe = |key| -> Result<_, protocol::Absence> {
         let (slot, _) = finder.readable(cx, key)?;
-        let &Object { size, ref replicas, expires, wanted, pin, .. } = cx.catalog.object(slot);
+        let object = cx.catalog.object(slot);
+        let &Object { size, packed_from, ref replicas, expires, wanted, pin, .. } = object;
         Ok(ObjectInfo {
-            size,
+            size: object.value_size(),
+            packed_bytes: Added(packed_from.map(|_| size)),
             replicas: replicas.media().filter_map(|at| replica_info(cx, at)).collect(),
             replicas_wanted: wanted,
             pin: pin.into(),

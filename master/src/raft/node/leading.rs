@@ -28,7 +28,9 @@ impl Node {
                     self.refuse(request_id, refusal);
                 }
             }
-            Request::Reserve(_) | Request::Edit(_) if self.is_log_behind() => {
+            Request::Reserve(_) | Request::ReservePacked(..) | Request::Edit(_)
+                if self.is_log_behind() =>
+            {
                 let reason = "the masters' disks or network cannot keep up with the writes; retry";
                 self.refuse(request_id, Refusal::Busy(reason.into()));
             }

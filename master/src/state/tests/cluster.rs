@@ -347,7 +347,13 @@ impl Cluster {
 
     pub fn locate(&mut self, keys: &[String], purpose: Purpose, hold: Option<HoldFor>) -> Located {
         let (namespace, keys) = (NAMESPACE.into(), keys.iter().collect());
-        match self.ask(Request::Locate(Locate { namespace, keys, purpose, hold })) {
+        match self.ask(Request::Locate(Locate {
+            namespace,
+            keys,
+            purpose,
+            hold,
+            unpacks: true.into(),
+        })) {
             Response::Located(located) => located,
             other => panic!("{other:?}"),
         }

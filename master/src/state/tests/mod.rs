@@ -7,6 +7,7 @@ mod events;
 mod formats;
 mod healing;
 mod namespaces;
+mod packed;
 mod placement;
 mod puts;
 mod random;

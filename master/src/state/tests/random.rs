@@ -38,7 +38,7 @@ impl RandomRun {
                     Purpose::Lookup { prefix: self.rng.bool(), placements: self.rng.bool() };
                 let purpose = self.pick([Purpose::Exists, Purpose::Get, lookup]);
                 let hold = self.rng.bool().then(|| hold_for(self.rng.u64(..8), SECOND));
-                Request::Locate(Locate { namespace, keys, purpose, hold })
+                Request::Locate(Locate { namespace, keys, purpose, hold, unpacks: true.into() })
             }
             55..63 => {
                 let (pin, expire) = (Edit::Pin(self.pin()), Edit::Expire(Some(SECOND)));

@@ -17,7 +17,13 @@ fn only_placements_are_given_without_proof_of_leadership() {
     ] {
         let (namespace, keys) = (NAMESPACE.into(), keys("k", 0..count).iter().collect());
         let wait_for = cluster
-            .answer(Request::Locate(Locate { namespace, keys, purpose, hold: None }))
+            .answer(Request::Locate(Locate {
+                namespace,
+                keys,
+                purpose,
+                hold: None,
+                unpacks: true.into(),
+            }))
             .wait_for;
         assert_eq!(
             (wait_for.read_index, wait_for.committed),

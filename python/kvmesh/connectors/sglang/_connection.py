@@ -68,6 +68,8 @@ class Connection:
     def register(self, buffers: Iterable[Any]) -> None:
         """Make tensors fast to use."""
         for storage in (buffer.untyped_storage() for buffer in buffers if buffer is not None):
+            if storage.device.type == "cuda" and not self._buffers:
+                self._cache.start_warming()
             if storage.nbytes() > 0 and storage.data_ptr() not in self._buffers:
                 self._buffers.add(storage.data_ptr())
                 self._cache.register(Pieces([storage.data_ptr()], storage.nbytes(), storage))

@@ -70,7 +70,11 @@ class Mover:
             if device.type not in ("cpu", "cuda"):
                 raise InvalidError(f"kvmesh cannot reach a KV cache on {device}")
             if device.type == "cuda":
+                if self._order is None:
+                    self._cache.start_warming()
                 self._order = CopyOrder(device)
+                if any(str(it.dtype) == "torch.bfloat16" for it in caches.values()):
+                    self._cache.prefer_packing()
 
     def _add_table(self, table: int, layers: list[CacheLayer]) -> None:
         paged = PagedCache(view for layer in layers for view in _sharding.cache_views(layer))
