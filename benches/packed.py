@@ -23,10 +23,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from processes import KVMESH, Processes, isolate
 
 import kvmesh
 from kvmesh._client import Encoding
+from processes import KVMESH, Processes, isolate
 
 ENCODINGS: list[Encoding] = ["plain", "bf16"]
 ROUNDS = 9
@@ -158,7 +158,7 @@ def first_load(processes: Processes, options: argparse.Namespace) -> None:
     with kvmesh.Client(master, timeout=300) as new, ThreadPoolExecutor(1) as thread:
         warming, small, delays = thread.submit(seconds, new.warm), cache.target[:8], []
         while not warming.done():
-            delays.append(seconds(lambda: small.zero_()[0].item()))
+            delays.append(seconds(lambda: float(small.sum())))
             time.sleep(0.001)
         load = partial(new.get_many_into, cache.keys, targets)
         times = [seconds(load)]

@@ -102,7 +102,7 @@ def test_packed_values_of_any_shape_come_back_exactly(cluster, packer, unpacker,
         ranges = [(rng.randrange(len(plain) - 99_999), rng.randrange(99_999)) for _ in range(20)]
         parts = [torch.zeros(length, dtype=torch.uint8, device=unpacker) for _, length in ranges]
         parts[0] = parts[0].cpu() if transport == "tcp" else parts[0]
-        it.get_many_into([keys[-2]], [parts], offsets=[start for start, _ in ranges]).check()
+        it.get_many_into([keys[-2]], [parts], offsets=[[start for start, _ in ranges]]).check()
         for (start, length), part in zip(ranges, parts, strict=True):
             assert torch.equal(part.cpu(), plain[start : start + length])
         it.clear()
@@ -117,8 +117,9 @@ def test_batches_and_values_larger_than_the_gpus_staging_come_back_exactly(encod
     with kvmesh.embedded("1GiB") as client, ThreadPoolExecutor(16) as threads:
         assert client.warm() == 1
         client.put_many(keys, [[source[it] for it in row] for row in order], encoding=encoding)
-        client.put("whole", source, encoding=encoding)
-        assert (stored_share(client, "whole") < 0.77) == (encoding == "bf16")
+        client.put("whole", source.cpu(), encoding=encoding)
+        for key in ("0", "whole"):
+            assert (stored_share(client, key) < 0.77) == (encoding == "bf16")
 
         def load(number):
             target = torch.zeros_like(source)

@@ -17,7 +17,7 @@ use crate::types::packed::{ALIGNMENT, Layout, PAGE_BYTES, Unpack};
 use crate::types::{Deadline, Place};
 use crate::{Cancel, Error, ErrorKind, Memory, Result};
 
-/// Staging of up to this size is cheap. A batch should be cut into groups that fit.
+/// The most staging on a GPU. A batch should be cut into groups that fit.
 pub const STAGING_BYTES: u64 = SCRATCH_BYTES;
 
 /// The most that one thread, or one thread block, unpacks at a time.
@@ -166,10 +166,10 @@ impl<'a> Codec<'a> {
         let bytes = chosen.iter().map(|(_, layout)| layout.max_stored()).sum();
         let staging = match site.0.filter(|_| !chosen.is_empty()) {
             Some(Place::Host) => Staging::on_host(bytes).ok(),
-            Some(Place::Gpu(device)) => {
-                Scratch::take(device, bytes).ok().flatten().map(|it| Staging(Backing::Gpu(it)))
+            Some(Place::Gpu(device)) if bytes <= STAGING_BYTES => {
+                Scratch::take_if_spare(device).map(|it| Staging(Backing::Gpu(it)))
             }
-            None => None,
+            _ => None,
         };
         let Some(mut staging) = staging else { return Ok(None) };
         let (mut next, memory) = staging.start();
@@ -210,11 +210,12 @@ impl<'a> Codec<'a> {
         Ok(stored.into_inner())
     }
 
-    /// Staging from which to unpack to `site`, unless all of it is in use. A GPU that has no memory
-    /// left is served from the host's.
+    /// Staging from which to unpack to `site`, unless all of it is in use. More than [`STAGING_BYTES`],
+    /// and a GPU that has no memory left, are served from the host's.
     pub fn try_stage(&self, site: Site, bytes: u64) -> Result<Option<Staging>> {
         if let Some(Place::Gpu(device)) = site.0
-            && let Ok(scratch) = Scratch::take(device, bytes)
+            && bytes <= STAGING_BYTES
+            && let Ok(scratch) = Scratch::take(device)
         {
             return Ok(scratch.map(|it| Staging(Backing::Gpu(it))));
         }
@@ -254,6 +255,7 @@ impl<'a> Codec<'a> {
         let damaged: Vec<_> = values.iter().map(|_| AtomicBool::new(false)).collect();
         let parts: Vec<_> = jobs.chunks(JOBS_PER_HOST_PART).collect();
         self.workers.copy.run(parts.len(), &|part| {
+            self.deadline.check()?;
             parts[part].iter().try_for_each(|job| {
                 // SAFETY: guaranteed by the caller.
                 let is_whole = unsafe { unpack_from_host(site, job) }?;

@@ -327,6 +327,10 @@ impl<'a> GetCall<'a, '_> {
                 let size = packed_from.unwrap_or(location.size);
                 let result = match outcomes.next().expect("each read has an outcome") {
                     Outcome::Arrived(transport) => Ok(Fetched { bytes, size, transport }),
+                    Outcome::Damaged if location.placements.len() > 1 => {
+                        location.placements.pop();
+                        return true;
+                    }
                     Outcome::Damaged => Err(DAMAGED),
                     Outcome::Failed { error, cause, is_permanent } => {
                         let progress = &mut self.progress[at];

@@ -1,6 +1,7 @@
 //! Puts: reserve space at the leader, copy the bytes to the stores, and commit.
 
 use std::collections::VecDeque;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::{
@@ -287,7 +288,10 @@ impl<'a> PutCall<'a> {
             let reserved = match reserved {
                 // Masters that are not all upgraded refuse packed objects, so they go plain.
                 Err(error) if error.kind() == ErrorKind::Invalid && !packed.is_plain() => {
+                    static WARNING: Once = Once::new();
+                    WARNING.call_once(|| tracing::warn!("storing values unpacked: {error}"));
                     self.packer = None;
+                    objects.iter().rev().for_each(|&at| queue.push_front(at));
                     None
                 }
                 reserved => reserved?,

@@ -159,7 +159,7 @@ impl PackedReads<'_> {
         let mut staging = match self.stage(site, bytes) {
             Ok(staging) => staging,
             Err(error) => {
-                members.iter().for_each(|it| self.outcomes[it.0] = Outcome::refused(error.clone()));
+                self.refuse(members.iter().map(|it| it.0).collect(), error);
                 return Ok(());
             }
         };
@@ -191,9 +191,17 @@ impl PackedReads<'_> {
         });
         // SAFETY: the excerpts have arrived in the staging. The runs are those of targets that the
         // get borrows for longer than `self` lives, and were located at `site`.
-        let unpacking = unsafe { self.codec.unpack(site, staging, &Vec::from_iter(staged)) }?;
-        self.unpacking = Some((site, unpacking, members.iter().map(|it| it.0).collect()));
+        let unpacking = unsafe { self.codec.unpack(site, staging, &Vec::from_iter(staged)) };
+        let places = members.iter().map(|it| it.0).collect();
+        match unpacking {
+            Ok(unpacking) => self.unpacking = Some((site, unpacking, places)),
+            Err(error) => self.refuse(places, error.into()),
+        }
         Ok(())
+    }
+
+    fn refuse(&mut self, places: Vec<usize>, error: Error) {
+        places.into_iter().for_each(|at| self.outcomes[at] = Outcome::refused(error.clone()));
     }
 
     /// Leaves the last group's unpacking running, if it is on the same GPU and memory allows.
@@ -216,11 +224,7 @@ impl PackedReads<'_> {
                 .zip(damaged)
                 .filter(|(_, is_damaged)| *is_damaged)
                 .for_each(|(at, _)| self.outcomes[at] = Outcome::Damaged),
-            Err(error) => {
-                places
-                    .into_iter()
-                    .for_each(|at| self.outcomes[at] = Outcome::refused(error.clone()));
-            }
+            Err(error) => self.refuse(places, error.into()),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use cudarc::driver::sys;
@@ -11,7 +12,7 @@ use super::copy_stream::{CopyStream, Interconnect};
 use super::device::within;
 use super::driver::cu;
 use super::ring;
-use super::scratch::{SCRATCH_BYTES, Scratch};
+use super::scratch::Scratch;
 use crate::sys::memcpy::Run;
 use crate::types::{Deadline, Direction, Span, joined};
 use crate::{Error, Piece, Result};
@@ -24,6 +25,7 @@ const PAUSE_FACTOR: u32 = 2;
 /// Below these sizes, of a copy and of its average run, the kernel alone is faster than the ring.
 const MIN_RING_BYTES: u64 = 8 << 20;
 const MIN_RING_RUN_BYTES: u64 = 1 << 20;
+const SAMPLED_PIECES: usize = 2048;
 
 /// The page-locked chunks of one mapping, which must outlive this.
 pub(crate) struct PageLocks {
@@ -32,25 +34,44 @@ pub(crate) struct PageLocks {
     /// For each page-locked chunk, the device whose context registered it. All devices can use it.
     chunks: Vec<OnceLock<u32>>,
     locking: Mutex<()>,
+    /// Spares each transfer a pass over its pieces.
+    is_all_locked: AtomicBool,
 }
 
 impl PageLocks {
     pub fn new(base: u64, length: u64) -> Self {
         let chunks = vec![OnceLock::new(); length.div_ceil(CHUNK_BYTES) as usize];
-        Self { base, length, chunks, locking: Mutex::new(()) }
+        Self {
+            base,
+            length,
+            chunks,
+            locking: Mutex::new(()),
+            is_all_locked: AtomicBool::new(false),
+        }
     }
 
-    pub fn lock_all(&self, device: u32, proceed: impl Fn() -> Result<()>) -> Result<()> {
+    pub fn lock_all(
+        &self,
+        device: u32,
+        deadline: &Deadline,
+        proceed: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         for chunk in (0..self.chunks.len()).filter(|&it| self.chunks[it].get().is_none()) {
             proceed()?;
             let started = Instant::now();
             self.lock_chunk(device, chunk)?;
-            std::thread::sleep(PAUSE_FACTOR * started.elapsed());
+            if deadline.is_background {
+                std::thread::sleep(PAUSE_FACTOR * started.elapsed());
+            }
         }
+        self.is_all_locked.store(true, Ordering::Release);
         Ok(())
     }
 
     pub fn lock_for(&self, device: u32, span: Span, deadline: &Deadline) -> Result<()> {
+        if self.is_all_locked.load(Ordering::Acquire) {
+            return Ok(());
+        }
         for chunk in remote_runs(span).map(|(at, _)| (at / CHUNK_BYTES) as usize) {
             if self.chunks[chunk].get().is_none() {
                 deadline.check().and_then(|()| self.lock_chunk(device, chunk))?;
@@ -70,7 +91,7 @@ impl PageLocks {
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
         if suits_ring(span)
-            && let Ok(Some(scratch)) = Scratch::take(device, SCRATCH_BYTES)
+            && let Some(scratch) = Scratch::take_if_spare(device)
         {
             let host_runs = |part| remote_runs(part).map(|(at, length)| (self.base + at, length));
             // SAFETY: guaranteed by the caller.
@@ -118,12 +139,14 @@ impl Drop for PageLocks {
     }
 }
 
-/// Whether the pieces are too short for a copy engine, and long enough where they join up.
+/// Whether the pieces are too short for a copy engine, and long enough where they join up. It looks
+/// at the first few only, as no byte moves meanwhile.
 fn suits_ring(span: Span) -> bool {
-    let are_long = |count: usize, bytes| span.bytes >= count as u64 * bytes;
+    let sample = || span.iter().take(SAMPLED_PIECES).map(|piece| (piece.remote, piece.length));
+    let bytes: u64 = sample().map(|(_, length)| length).sum();
     span.bytes >= MIN_RING_BYTES
-        && !are_long(span.iter().count(), MIN_RING_RUN_BYTES)
-        && are_long(remote_runs(span).count(), MIN_RING_RUN_BYTES)
+        && bytes < sample().count() as u64 * MIN_RING_RUN_BYTES
+        && bytes >= (joined(sample()).count() as u64 - 1) * MIN_RING_RUN_BYTES
 }
 
 /// The remote side of the span, as `(offset, length)` in as few runs as chunks allow.

@@ -3,66 +3,86 @@
 use parking_lot::Mutex;
 
 use super::Buffer;
-use super::device::MAX_DEVICES;
+use super::device::{MAX_DEVICES, within};
+use super::driver::cu;
 use crate::Result;
 
 pub(crate) const SCRATCH_BYTES: u64 = 64 << 20;
 /// Each buffer has this much more, for a kernel's lists.
 pub(super) const LIST_BYTES: u64 = 1 << 20;
 const MAX_BUFFERS: usize = 12;
+/// Work that can do without a buffer leaves some to work that cannot, and memory to the model.
+const MAX_OPTIONAL_BUFFERS: usize = 8;
+const SPARED_BYTES: usize = 2 << 30;
 
 /// A device's buffers. They are never freed, since that waits for all of the host program's kernels.
 struct Pool {
     idle: Vec<Buffer>,
-    count: usize,
+    lent: usize,
 }
 
 static POOLS: [Mutex<Pool>; MAX_DEVICES] =
-    [const { Mutex::new(Pool { idle: Vec::new(), count: 0 }) }; MAX_DEVICES];
+    [const { Mutex::new(Pool { idle: Vec::new(), lent: 0 }) }; MAX_DEVICES];
 
 /// One buffer, on loan. No work on it may be in flight when it is dropped.
 pub(crate) struct Scratch {
+    device: u32,
     buffer: Option<Buffer>,
-    is_pooled: bool,
 }
 
 impl Scratch {
-    /// `None` while all are in use. More than [`SCRATCH_BYTES`] are allocated for this one loan.
-    pub fn take(device: u32, bytes: u64) -> Result<Option<Self>> {
-        if bytes > SCRATCH_BYTES {
-            let buffer = Buffer::new(device, bytes.next_multiple_of(LIST_BYTES) + LIST_BYTES)?;
-            return Ok(Some(Self { buffer: Some(buffer), is_pooled: false }));
-        }
+    /// `None` while all are in use.
+    pub fn take(device: u32) -> Result<Option<Self>> {
+        let Some(mut scratch) = Self::borrow(device, MAX_BUFFERS) else { return Ok(None) };
+        scratch.allocate().map(|()| Some(scratch))
+    }
+
+    /// For work that can do without.
+    pub fn take_if_spare(device: u32) -> Option<Self> {
+        let mut scratch = Self::borrow(device, MAX_OPTIONAL_BUFFERS)?;
+        let is_spare = scratch.buffer.is_some() || free_bytes(device).ok()? >= SPARED_BYTES;
+        (is_spare && scratch.allocate().is_ok()).then_some(scratch)
+    }
+
+    fn borrow(device: u32, most_lent: usize) -> Option<Self> {
         let mut pool = POOLS[device as usize].lock();
-        if pool.idle.is_empty() && pool.count < MAX_BUFFERS {
-            pool.idle.push(Buffer::new(device, SCRATCH_BYTES + LIST_BYTES)?);
-            pool.count += 1;
+        (pool.lent < most_lent).then(|| {
+            pool.lent += 1;
+            Self { device, buffer: pool.idle.pop() }
+        })
+    }
+
+    fn allocate(&mut self) -> Result<()> {
+        if self.buffer.is_none() {
+            self.buffer = Some(Buffer::new(self.device, SCRATCH_BYTES + LIST_BYTES)?);
         }
-        Ok(pool.idle.pop().map(|buffer| Self { buffer: Some(buffer), is_pooled: true }))
+        Ok(())
     }
 
     pub fn device(&self) -> u32 {
-        self.buffer().device()
+        self.device
     }
 
     pub fn address(&self) -> u64 {
-        self.buffer().address()
+        self.buffer.as_ref().expect("it is allocated before it is lent").address()
     }
 
     /// The address of [`LIST_BYTES`] behind the rest.
     pub(super) fn lists(&self) -> u64 {
-        self.address() + self.buffer().length() - LIST_BYTES
-    }
-
-    fn buffer(&self) -> &Buffer {
-        self.buffer.as_ref().expect("only the drop takes it")
+        self.address() + SCRATCH_BYTES
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take().filter(|_| self.is_pooled) {
-            POOLS[buffer.device() as usize].lock().idle.push(buffer);
-        }
+        let mut pool = POOLS[self.device as usize].lock();
+        pool.idle.extend(self.buffer.take());
+        pool.lent -= 1;
     }
+}
+
+fn free_bytes(device: u32) -> Result<usize> {
+    let mut free = 0;
+    // SAFETY: the arguments are valid out-pointers.
+    within(device, || unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut 0)) }).map(|()| free)
 }

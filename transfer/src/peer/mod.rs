@@ -18,7 +18,7 @@ pub use self::submit::{Pending, Submission};
 use crate::control::{Connection, LocalEngine};
 use crate::transport::{Context, Job};
 use crate::types::{Deadline, Direction, Place};
-use crate::{Batch, Region, RegionInfo, Result, Transport, gpu};
+use crate::{Batch, Cancel, Region, RegionInfo, Result, Transport, gpu};
 
 /// The most connections that an engine keeps open. Beyond it, the least recently used are closed.
 const MAX_CONNECTIONS: usize = 2048;
@@ -64,7 +64,23 @@ impl Peer {
     /// Connects, and maps and faults in `region`, so that the first transfer is as fast as the
     /// rest. If this process is using a GPU, the region is made ready for that too.
     pub fn warm(&self, region: RegionId, deadline: Instant) -> Result<Transport> {
-        let deadline = &self.until(deadline);
+        self.warm_within(region, &self.until(deadline))
+    }
+
+    /// [`Self::warm`] with pauses, in which the host program has the CUDA driver. It is for kvmesh's
+    /// client.
+    #[doc(hidden)]
+    pub fn warm_in_background(
+        &self,
+        region: RegionId,
+        deadline: Instant,
+        cancel: Option<&Cancel>,
+    ) -> Result<Transport> {
+        let deadline = cancel.into_iter().fold(self.until(deadline), Deadline::or);
+        self.warm_within(region, &deadline.in_background())
+    }
+
+    fn warm_within(&self, region: RegionId, deadline: &Deadline) -> Result<Transport> {
         self.remote.with_connection(deadline, |connection| {
             let region = &connection.region(region, deadline)?;
             let place = gpu::device_in_use().map_or(Place::Host, Place::Gpu);

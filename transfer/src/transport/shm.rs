@@ -134,7 +134,7 @@ impl Channel for ShmChannel {
         mapped.memory.mapping().fault_in(&context.workers().copy, proceed)?;
         match job.place {
             Place::Host => Ok(()),
-            Place::Gpu(device) => mapped.page_locks.lock_all(device, proceed),
+            Place::Gpu(device) => mapped.page_locks.lock_all(device, job.deadline, proceed),
         }
     }
 

@@ -23,6 +23,8 @@ pub(crate) struct Deadline<'a> {
     closed: Option<&'a Cancel>,
     observer: Option<Observer<'a>>,
     is_too_slow: AtomicBool,
+    /// Whether nobody is waiting for the call, so that it should give way to others.
+    pub is_background: bool,
 }
 
 impl<'a> Deadline<'a> {
@@ -40,6 +42,10 @@ impl<'a> Deadline<'a> {
         let stall = batch.stall.map(|limit| (limit, Instant::now()));
         let (cancels, observer) = ([batch.cancel, None], batch.observer);
         Self { stall, cancels, observer, ..Self::until(batch.deadline, closed) }
+    }
+
+    pub fn in_background(self) -> Self {
+        Self { is_background: true, ..self }
     }
 
     /// Also expires when `cancel` fires.
