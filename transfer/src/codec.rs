@@ -36,26 +36,50 @@ pub struct Site(Option<Place>);
 pub struct Staging(Backing);
 
 enum Backing {
-    Host(Vec<u8>),
+    Host(HostBuffer),
     Gpu(Scratch),
+}
+
+/// Faulting fresh pages in takes longer than packing into them, so a few buffers are kept. Nobody
+/// waits for the lock, which a forked child may inherit taken.
+static IDLE_ON_HOST: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+const MAX_IDLE_ON_HOST: usize = 4;
+
+struct HostBuffer(Vec<u8>);
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        if let Some(mut idle) = IDLE_ON_HOST.try_lock()
+            && self.0.len() as u64 == STAGING_BYTES
+            && idle.len() < MAX_IDLE_ON_HOST
+        {
+            idle.push(std::mem::take(&mut self.0));
+        }
+    }
 }
 
 impl Staging {
     fn on_host(bytes: u64) -> Result<Self> {
+        let idle =
+            IDLE_ON_HOST.try_lock().filter(|_| bytes <= STAGING_BYTES).and_then(|mut it| it.pop());
+        if let Some(buffer) = idle {
+            return Ok(Self(Backing::Host(HostBuffer(buffer))));
+        }
+        let bytes = bytes.max(STAGING_BYTES) as usize;
         // Only this way of allocating can fail without aborting. The next leaves pages untouched.
-        Vec::<u8>::new().try_reserve_exact(bytes as usize).map_err(|_| {
+        Vec::<u8>::new().try_reserve_exact(bytes).map_err(|_| {
             Error::new(
                 ErrorKind::Exhausted,
                 format_args!("cannot allocate {bytes} bytes to pack in"),
             )
         })?;
-        Ok(Self(Backing::Host(vec![0; bytes as usize])))
+        Ok(Self(Backing::Host(HostBuffer(vec![0; bytes]))))
     }
 
     /// Where it starts, and its kind.
     pub fn start(&mut self) -> (u64, Memory) {
         match &mut self.0 {
-            Backing::Host(bytes) => (bytes.as_mut_ptr().expose_provenance() as u64, Memory::Host),
+            Backing::Host(it) => (it.0.as_mut_ptr().expose_provenance() as u64, Memory::Host),
             Backing::Gpu(scratch) => (scratch.address(), Memory::Gpu),
         }
     }
@@ -193,7 +217,7 @@ impl<'a> Codec<'a> {
     }
 
     /// # Safety
-    /// The runs are readable host memory, and each value has its own zeroed room.
+    /// The runs are readable host memory, and each value has room of its own.
     unsafe fn pack_on_host(&self, values: &[gpu::Packable]) -> Result<Vec<Option<u64>>> {
         let stored = Mutex::new(vec![None; values.len()]);
         self.workers.copy.run(values.len(), &|at| {

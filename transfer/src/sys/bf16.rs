@@ -16,11 +16,28 @@ const LEAST_BELOW_MEAN: u8 = 9;
 
 type Page = [u16; NUMBERS];
 
+/// Compiles `work`, and all that is inlined into it, for AVX2 too, and runs the better version.
+#[inline(always)]
+fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has it.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}
+
+#[inline(always)]
 fn exponent(number: u16) -> u8 {
     (number >> 7) as u8
 }
 
 /// The window ends at the highest exponent, unless that is an outlier such as a NaN. Zeros have no say.
+#[inline(always)]
 fn choose_base(page: &Page) -> u8 {
     let exponents = || page.iter().map(|&it| exponent(it));
     let highest = exponents().fold(15, u8::max);
@@ -31,6 +48,7 @@ fn choose_base(page: &Page) -> u8 {
 }
 
 /// Fills `body`, and returns the page's base.
+#[inline(always)]
 fn pack_body(page: &Page, body: &mut [u8]) -> u8 {
     let base = choose_base(page);
     let (rests, distances) = body.split_at_mut(NUMBERS);
@@ -44,6 +62,7 @@ fn pack_body(page: &Page, body: &mut [u8]) -> u8 {
     base
 }
 
+#[inline(always)]
 fn unpack_body(body: &[u8], base: u8, page: &mut Page) {
     let (rests, distances) = body.split_at(NUMBERS);
     for (half, shift) in [(0, 0), (HALF, 4)] {
@@ -60,6 +79,15 @@ fn unpack_body(body: &[u8], base: u8, page: &mut Page) {
 /// # Safety
 /// The runs are readable host memory, and add up to the layout's size.
 pub(crate) unsafe fn pack(runs: &[(u64, u64)], layout: Layout, out: &mut [u8]) -> Option<u64> {
+    // SAFETY: guaranteed by the caller.
+    with_wide_vectors(
+        #[inline(always)]
+        || unsafe { pack_pages(runs, layout, out) },
+    )
+}
+
+#[inline(always)]
+unsafe fn pack_pages(runs: &[(u64, u64)], layout: Layout, out: &mut [u8]) -> Option<u64> {
     let (bodies, rest) = out.split_at_mut(layout.entries_at() as usize);
     let (entries, rest) = rest.split_at_mut((layout.pages() * ENTRY_BYTES) as usize);
     let mut patches =
@@ -98,7 +126,9 @@ pub(crate) unsafe fn pack(runs: &[(u64, u64)], layout: Layout, out: &mut [u8]) -
         let fields = u64::from(first) | u64::from(count - first) << 32 | u64::from(base) << 48;
         entry.copy_from_slice(&fields.to_le_bytes());
     }
-    Some(layout.stored(count.into()))
+    let stored = layout.stored(count.into());
+    out[(layout.patches_at() + u64::from(count) * PATCH_BYTES) as usize..stored as usize].fill(0);
+    Some(stored)
 }
 
 /// Returns false if the value is damaged.
@@ -106,6 +136,15 @@ pub(crate) unsafe fn pack(runs: &[(u64, u64)], layout: Layout, out: &mut [u8]) -
 /// # Safety
 /// The job is one of an excerpt that lies in host memory, and its target is writable host memory.
 pub(crate) unsafe fn unpack(job: &Unpack) -> bool {
+    // SAFETY: guaranteed by the caller.
+    with_wide_vectors(
+        #[inline(always)]
+        || unsafe { unpack_pages(job) },
+    )
+}
+
+#[inline(always)]
+unsafe fn unpack_pages(job: &Unpack) -> bool {
     // SAFETY: the excerpt has this page's body, all entries, and `patch_count` patches.
     let read = |at: u64, bytes| unsafe { slice::from_raw_parts(at as *const u8, bytes as usize) };
     let patches = read(job.patches, u64::from(job.patch_count) * PATCH_BYTES).as_chunks().0;
@@ -158,7 +197,7 @@ mod tests {
     fn format_1_keeps_its_bytes() {
         let (fixture, plain) = (include_bytes!("../../tests/fixtures/packed-bf16-1.bin"), value());
         let layout = Layout { size: plain.len() as u64 };
-        let mut out = vec![0; layout.max_stored() as usize];
+        let mut out = vec![1; layout.max_stored() as usize];
         // SAFETY: the run is the vector.
         let stored = unsafe { pack(&[(plain.as_ptr() as u64, layout.size)], layout, &mut out) };
         out.truncate(stored.unwrap() as usize);
