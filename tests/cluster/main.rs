@@ -14,6 +14,7 @@ mod failover;
 mod fencing;
 mod gpu;
 mod healing;
+mod hot;
 mod limits;
 mod packed;
 mod protocol;

@@ -10,6 +10,7 @@ use super::placement::Placement;
 use super::recency::Recency;
 use super::reclaim::Reclaimer;
 use super::repair::{Movers, Repair};
+use super::spread::Spread;
 use super::tiering::Tiering;
 use super::watches::Watches;
 use super::writers::Writers;
@@ -45,6 +46,7 @@ pub struct Components {
     pub reclaimer: Reclaimer,
     pub tiering: Tiering,
     pub repair: Repair,
+    pub spread: Spread,
     pub gc: Gc,
     pub watches: Watches,
     /// A lookup that is answered but not yet recorded. The next call records it first.
@@ -94,7 +96,7 @@ impl Components {
 
     /// Repair, with the components that it moves replicas through.
     pub fn repair(&mut self) -> (&mut Repair, Movers<'_>) {
-        let Self { repair, placement, reclaimer, tiering, .. } = self;
-        (repair, Movers { placement, reclaimer, tiering })
+        let Self { repair, placement, reclaimer, tiering, spread, .. } = self;
+        (repair, Movers { placement, reclaimer, tiering, extras: &spread.extras })
     }
 }

@@ -10,6 +10,7 @@ use super::components::Components;
 use super::context::{Context, Dirty, Handled, TIMER_PERIOD, millis};
 use super::liveness::StoreLiveness;
 use super::output::{Answer, Consistency, Output, RequestId};
+use super::placement::HostId;
 use super::requests::{disk_faults, edits, links, polls, puts, reads, status, stores};
 use super::stats::Stats;
 use super::writers::Writers;
@@ -83,8 +84,18 @@ impl Leader {
         self.parts.reclaimer.unskip_all(catalog);
     }
 
-    pub fn handle(&mut self, catalog: &mut Catalog, id: RequestId, request: &Request, now: Now) {
+    pub fn handle(
+        &mut self,
+        catalog: &mut Catalog,
+        id: RequestId,
+        request: &Request,
+        from: Option<HostId>,
+        now: Now,
+    ) {
         self.call(catalog, now, |cx, parts| {
+            if let (Request::Confirm(confirm), Some(host)) = (request, from) {
+                parts.spread.note_reads(cx, host, confirm);
+            }
             let (response, needs) = match route(cx, parts, id, request) {
                 Ok(Some(answer)) => answer,
                 Ok(None) => return,
@@ -103,7 +114,8 @@ impl Leader {
     pub fn tick(&mut self, catalog: &mut Catalog, now: Now) -> bool {
         let mut timers_due = self.timers_due;
         let has_more = self.call(catalog, now, |cx, parts| {
-            if cx.now >= timers_due {
+            let is_due = cx.now >= timers_due;
+            if is_due {
                 timers_due = cx.now + TIMER_PERIOD;
                 cx.liveness.review(cx.now);
                 parts.placement.refresh(cx);
@@ -113,11 +125,17 @@ impl Leader {
                 parts.gc.review_namespaces(cx);
                 parts.watches.wake(cx);
                 parts.tiering.expire(cx);
+                parts.spread.cool_step(cx);
             }
             let has_more = parts.holds.expire_step(cx) | parts.gc.step(cx, &mut parts.reclaimer);
             let has_more = has_more | cx.stats.away.step(cx.catalog, cx.now, cx.unix_ms);
             let (repair, mut movers) = parts.repair();
-            has_more | repair.step(cx, &mut movers)
+            let is_repairing = repair.step(cx, &mut movers);
+            if is_due && !is_repairing {
+                let Components { spread, repair, placement, reclaimer, .. } = parts;
+                spread.grow_step(cx, repair, placement, reclaimer);
+            }
+            has_more | is_repairing
         });
         self.timers_due = timers_due;
         has_more || self.parts.watches.has_due()

@@ -20,6 +20,7 @@ mod reclaim;
 mod repair;
 mod requests;
 mod routes;
+mod spread;
 mod stats;
 mod tiering;
 mod watches;
@@ -27,6 +28,7 @@ mod writers;
 
 pub use self::dispatch::{Leader, Now};
 pub use self::output::{Answer, RequestId, WaitFor};
+pub use self::placement::HostId;
 #[cfg(test)]
 pub use self::recency::Use;
 pub use self::recency::absorb_recency;

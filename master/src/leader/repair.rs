@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::context::{Context, TIMER_PERIOD, millis};
-use super::placement::{Placement, PlacementRequest, Site};
+use super::placement::{Placement, PlacementRequest, Site, Target};
 use super::reclaim::{Budget, Reclaimer};
 use super::routes::{data_extents, own_extents, route};
+use super::spread::Extras;
 use super::tiering::Tiering;
 use crate::catalog::record::{CopyJob, Record, Replica};
-use crate::catalog::types::{CopyPath, MediumId, StoreId};
+use crate::catalog::types::{CopyPath, MediumId, ReplicaId, StoreId};
 use crate::catalog::{Availability, Object, footprint};
 use crate::eviction::Slot;
 
@@ -24,6 +25,9 @@ const STEP_OBJECTS: usize = 256;
 const MAX_PULLS: u64 = 2048;
 const MAX_PULL_BYTES: u64 = 1 << 30;
 const PULL_SHARE_DIVISOR: u64 = 8;
+
+/// Hot objects are copied only while pulls are within 1/4 of those limits.
+const SPARE_PULLS_DIVISOR: u64 = 4;
 
 /// The least that an object counts against the rate limit, for the fixed cost of a copy.
 const LEAST_COST_BYTES: u64 = 16 << 10;
@@ -75,6 +79,7 @@ pub struct Movers<'a> {
     pub placement: &'a mut Placement,
     pub reclaimer: &'a mut Reclaimer,
     pub tiering: &'a Tiering,
+    pub extras: &'a Extras,
 }
 
 impl Repair {
@@ -172,7 +177,9 @@ impl Repair {
             return pulls;
         }
         // There is one too many if a store returned while its replica was being made again.
-        let surplus = staying.into_iter().skip(wanted.max(1));
+        // A hot object keeps all that it has until it cools.
+        let kept = if movers.extras.contains(slot) { staying.len() } else { wanted.max(1) };
+        let surplus = staying.into_iter().skip(kept);
         let unneeded: Vec<_> =
             leaving.into_iter().chain(away_media(cx, object)).chain(surplus).collect();
         unneeded.iter().for_each(|&medium| cx.decide(Record::ReplicaDropped(slot, medium)));
@@ -188,11 +195,7 @@ impl Repair {
         sites: &[Site],
         evicts: bool,
     ) -> Option<()> {
-        let object = cx.catalog.object(slot);
-        let size = object.size;
-        let heard = cx.catalog.live_in_memory(object).filter(|it| !cx.is_silent(store_of(cx, it)));
-        let sources: Vec<Replica> = heard.map(|replica| replica.into_owned()).collect();
-        let source = cx.rng.choice(sources)?;
+        let (size, source) = (cx.catalog.object(slot).size, choose_source(cx, slot)?);
         let to = movers.placement.choose(cx, &PlacementRequest::for_repair(size), sites)?;
         let fits = if evicts {
             movers.reclaimer.free_memory(cx, to.medium, size, &mut Budget::default())
@@ -201,25 +204,55 @@ impl Repair {
             space.fits(bytes) && space.free() - bytes >= space.capacity() / SPARE_DIVISOR
         };
         fits.then_some(())?;
+        self.order_pull(cx, slot, &source, &to).map(drop)
+    }
+
+    /// Orders a copy into a segment that has room for it, and counts it against the rate limit.
+    /// Returns the id of the coming replica.
+    pub fn order_pull(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        source: &Replica,
+        to: &Target,
+    ) -> Option<ReplicaId> {
         // It may just have been evicted along with a sibling.
-        cx.catalog.owner(slot, source.id())?;
-        let (route, from) = (route(cx, source.medium)?, data_extents(&source, size));
+        let size = cx.catalog.owner(slot, source.id())?.size;
+        let (route, from) = (route(cx, source.medium)?, data_extents(source, size));
         let target = cx.catalog.take(cx.term, to.medium, size);
+        let replica = target.id();
         let path = CopyPath::Pull { route, from, to: own_extents(cx.catalog, &target, size) };
         cx.start_copy(to.site.store, CopyJob { slot, size, source: source.id(), target, path });
 
         let rate = cx.settings.repair_bytes_per_second.max(1);
         let cost = Duration::from_secs_f64(size.max(LEAST_COST_BYTES) as f64 / rate as f64);
         self.next_pull_at = self.next_pull_at.max(cx.now.saturating_sub(BURST)) + cost;
-        Some(())
+        Some(replica)
+    }
+
+    /// Whether a copy that matters less than repair may start. Ask after [`Self::step`].
+    pub fn has_spare_capacity(&self, cx: &Context) -> bool {
+        self.is_within_limits(cx, SPARE_PULLS_DIVISOR)
     }
 
     fn may_pull(&self, cx: &Context) -> bool {
+        self.is_within_limits(cx, 1)
+    }
+
+    fn is_within_limits(&self, cx: &Context, divisor: u64) -> bool {
         let most_bytes = MAX_PULL_BYTES.min(cx.catalog.memory_bytes() / PULL_SHARE_DIVISOR);
         self.next_pull_at <= cx.now
-            && cx.catalog.pulls().copies < MAX_PULLS
-            && cx.catalog.pulls().bytes <= most_bytes
+            && cx.catalog.pulls().copies < MAX_PULLS / divisor
+            && cx.catalog.pulls().bytes <= most_bytes / divisor
     }
+}
+
+/// A random replica in the memory of a store that is not silent.
+pub fn choose_source(cx: &mut Context, slot: Slot) -> Option<Replica> {
+    let live = cx.catalog.live_in_memory(cx.catalog.object(slot));
+    let heard = live.filter(|it| !cx.is_silent(store_of(cx, it)));
+    let sources: Vec<Replica> = heard.map(|replica| replica.into_owned()).collect();
+    cx.rng.choice(sources)
 }
 
 fn away_media(cx: &Context, object: &Object) -> impl Iterator<Item = MediumId> {
@@ -243,7 +276,7 @@ fn store_of(cx: &Context, in_memory: &Replica) -> StoreId {
     cx.catalog.segments()[&in_memory.medium].store
 }
 
-fn site_of(cx: &Context, in_memory: &Replica) -> Site {
+pub fn site_of(cx: &Context, in_memory: &Replica) -> Site {
     let store = store_of(cx, in_memory);
     Site::new(store, &cx.catalog.stores()[&store].registration.offer)
 }

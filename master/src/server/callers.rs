@@ -21,6 +21,7 @@ use super::probe;
 use crate::config::is_dialable;
 use crate::metrics::{self, Timings};
 use crate::raft::{Node, RequestId};
+use crate::state::HostId;
 
 /// Every valid request is shorter. A longer one is refused undecoded, to bound memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -47,6 +48,8 @@ struct Caller {
     /// Our end of its connection.
     local: Address,
     role: Role,
+    /// As its last link report had it. Every client that is in use sends those.
+    host: Option<HostId>,
     predictor: Predictor,
     open: usize,
     stores: Vec<StoreId>,
@@ -138,8 +141,9 @@ impl Callers {
     pub fn handle(&mut self, event: CallerEvent, node: &mut Node) -> Vec<StoreId> {
         match event {
             CallerEvent::Connected(id, outbox, local, Greeted { role, version, .. }) => {
-                let (predictor, stores) = Default::default();
-                let caller = Caller { outbox, version, local, role, predictor, open: 0, stores };
+                let (host, predictor, stores) = Default::default();
+                let caller =
+                    Caller { outbox, version, local, role, host, predictor, open: 0, stores };
                 self.connected.insert(id, caller);
             }
             CallerEvent::Calls(batch) => self.waiting.push_back(batch),
@@ -200,6 +204,10 @@ impl Callers {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
         caller.open += 1;
+        if let Request::Links(report) = &*request {
+            caller.host = Some(HostId::of(&report.host));
+        }
+        let host = caller.host;
         caller.predictor.note_request(self.shared.started + now.monotonic);
         self.last_request_id += 1;
         let request_id = self.last_request_id;
@@ -215,7 +223,7 @@ impl Callers {
                 node.request(request_id, &request, now);
             }
             _ => {
-                node.request(request_id, &request, now);
+                node.request_from(host, request_id, &request, now);
                 self.count_answer(id, request_id, node);
             }
         }

@@ -25,6 +25,7 @@ pub const NAMESPACE: &str = "simulated";
 const KEYS: u64 = 8;
 /// How many of a client's own keys are pinned.
 const PINNED_KEYS: u64 = 2;
+const CROWD_READS: usize = 16;
 
 /// Long enough to outwait a stalled writer of the same key.
 const TIMEOUT_MS: u64 = 3 * WRITER_TIMEOUT_MS;
@@ -38,6 +39,11 @@ struct Client {
     /// Until when, in ms, and why.
     avoided: BTreeMap<StoreId, (u64, LinkFault)>,
     reported: Option<Vec<(StoreId, LinkFault)>>,
+}
+
+/// Every key that the clients use.
+pub fn all_keys() -> Keys {
+    (0..KEYS * (1 + CLIENTS as u64)).map(|key| key.to_string()).collect()
 }
 
 pub async fn run(task: Task) {
@@ -59,6 +65,7 @@ pub async fn run(task: Task) {
             0..6 => _ = client.put(own).await,
             6..9 => _ = client.put(shared).await,
             9 => client.remove(own).await,
+            10 => client.read_as_a_crowd(any).await,
             _ => _ = client.get(any).await,
         }
         client.task.sleep_within(0..50).await;
@@ -289,6 +296,18 @@ impl Client {
             self.check_miss(key, &acked).await;
         }
         result == Ok(true)
+    }
+
+    /// Reads a key often enough to make it hot.
+    async fn read_as_a_crowd(&mut self, key: u64) {
+        for _ in 0..CROWD_READS {
+            if !(self.task.in_fault_phase() && self.get(key).await) {
+                return;
+            }
+        }
+        if self.task.status().await.counters["hot_replicas_added"] > 0 {
+            self.task.count("hot replicas");
+        }
     }
 
     async fn locate(&mut self, key: u64) -> Located {

@@ -16,13 +16,16 @@ use crate::raft::{
     Append, DiskWork, Driver, Effect, Input, LoadedSnapshot, Next, Node, Recovered, RequestId,
     SnapshotMeta, TICK, apply_entry, step,
 };
-use crate::state::{Now, Snapshot};
+use crate::state::{HostId, Now, Snapshot};
 use crate::storage::stream::{self, StreamError};
 use crate::{EvictionPolicy, MasterConfig, MasterError};
 
 pub const WRITER_TIMEOUT_MS: u64 = 500;
 pub const LOST_AFTER_MS: u64 = 2000;
 const REQUESTS_PER_STEP: usize = 2;
+/// A client's calls come from each of these hosts in turn, so that it can stand for a crowd. Some
+/// of them have a store.
+const CALLING_HOSTS: u64 = 7;
 
 type File = Rc<[u8]>;
 
@@ -165,7 +168,8 @@ impl Driver for Process<'_> {
         for (caller, request) in host.waiting.drain(..host.waiting.len().min(REQUESTS_PER_STEP)) {
             host.last_request_id += 1;
             host.open.insert(host.last_request_id, caller);
-            node.request(host.last_request_id, &request, now);
+            let from = HostId::of(&format!("store-{}", caller.1 % CALLING_HOSTS));
+            node.request_from(Some(from), host.last_request_id, &request, now);
         }
         !host.waiting.is_empty()
     }

@@ -34,7 +34,7 @@ use self::writer::Writer;
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 const FAULT_PHASE_MS: u64 = 8000;
 /// The time that the cluster has to finish all calls, converge and free its space.
-const RECOVERY_PHASE_MS: u64 = 40_000;
+const RECOVERY_PHASE_MS: u64 = 60_000;
 const CLIENTS: usize = 4;
 const STORES: usize = 3;
 
@@ -72,11 +72,16 @@ fn run(seed: u64, bug: Option<Bug>) -> Result<EventCounts, String> {
     sim.run_until(FAULT_PHASE_MS + RECOVERY_PHASE_MS)
 }
 
-/// Once the faults have ended and every client has succeeded again, empties the cluster and waits
-/// for the masters to converge.
+/// Once the faults have ended and every client has succeeded again, waits for hot objects to cool,
+/// empties the cluster, and waits for the masters to converge.
 async fn check_recovery(mut task: Task) {
     task.sleep(FAULT_PHASE_MS).await;
     task.wait_for("a call never finished", |world| world.oracle.busy_tasks == 0).await;
+    task.world().oracle.waiting_for = "an extra replica was never dropped";
+    while has_extra_replicas(&mut task).await {
+        task.count("hot replicas left to cool");
+        task.sleep(2000).await;
+    }
     task.world().oracle.waiting_for = "the space never returned";
     let mut writer = Writer::default();
     loop {
@@ -94,6 +99,15 @@ async fn check_recovery(mut task: Task) {
     }
     task.wait_for("the masters never converged", world::World::has_converged).await;
     task.world().oracle.is_finished = true;
+}
+
+async fn has_extra_replicas(task: &mut Task) -> bool {
+    match task.call(Request::Stat { namespace: NAMESPACE.into(), keys: client::all_keys() }).await {
+        Response::Stats(objects) => {
+            objects.iter().flatten().any(|it| it.replicas.len() > it.replicas_wanted.into())
+        }
+        other => task.unexpected(&other).await,
+    }
 }
 
 fn seeds() -> Range<u64> {

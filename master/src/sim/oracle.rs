@@ -21,6 +21,8 @@ pub const EXPECTED_EVENTS: &[&str] = &[
     "deposed leaders",
     "fenced writes",
     "gets of evicted keys",
+    "hot replicas",
+    "hot replicas left to cool",
     "lost messages",
     "lost stores",
     "members added",

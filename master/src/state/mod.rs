@@ -13,7 +13,7 @@ use kvmesh_protocol::{NamespaceStatus, Request, Status, StoreId};
 use crate::catalog::{self, Catalog};
 pub use crate::catalog::{CatalogError, ClusterVersion, Snapshot};
 use crate::leader::{self, Leader};
-pub use crate::leader::{Answer, Now, RequestId, WaitFor};
+pub use crate::leader::{Answer, HostId, Now, RequestId, WaitFor};
 use crate::settings::Settings;
 
 /// One master's copy of the replicated state.
@@ -100,8 +100,20 @@ impl State {
     /// Decides one request, which only a leader may be given. Its answer comes from
     /// [`State::take_answers`]: at once, or for a poll perhaps after a later call.
     pub fn handle(&mut self, id: RequestId, request: &Request, now: Now) {
+        self.handle_from(None, id, request, now);
+    }
+
+    /// As [`State::handle`], with the caller's host if that is known. Only then do its reads count
+    /// towards making an object hot.
+    pub fn handle_from(
+        &mut self,
+        host: Option<HostId>,
+        id: RequestId,
+        request: &Request,
+        now: Now,
+    ) {
         let leader = self.leader.as_mut().expect("only a leader is given requests");
-        leader.handle(&mut self.catalog, id, request, now);
+        leader.handle(&mut self.catalog, id, request, host, now);
     }
 
     /// Checks timeouts, and runs one bounded step of each background task. Call it at least every

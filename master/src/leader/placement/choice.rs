@@ -11,7 +11,7 @@ use std::time::Duration;
 use kvmesh_protocol as protocol;
 use smallvec::SmallVec;
 
-use super::targets::{Site, Target, Targets, list_targets, name_hash};
+use super::targets::{HostId, Site, Target, Targets, list_targets, name_hash};
 use crate::catalog::types::{MediumId, Pin, StoreId};
 use crate::catalog::{Segment, footprint};
 use crate::eviction::Scope;
@@ -217,6 +217,23 @@ impl Placement {
             });
         }
         self.pick(cx, candidates, request, near)
+    }
+
+    /// A random segment that `suits` and that clients can reach, on one host or else on any.
+    pub fn choose_any(
+        &mut self,
+        cx: &mut Context,
+        on: Option<HostId>,
+        suits: impl Fn(&Context, &Target) -> bool,
+    ) -> Option<Target> {
+        let targets = self.targets(cx);
+        let mut candidates = match on {
+            Some(HostId(name)) => Candidates::from_slice(targets.by_name.get(&name)?),
+            None if targets.all.len() > SEARCHED_IN_FULL => sample(cx, &targets, None),
+            None => Candidates::from_slice(&targets.all),
+        };
+        candidates.retain(|target| !target.reported && suits(cx, target));
+        cx.rng.choice(candidates)
     }
 
     fn pick(

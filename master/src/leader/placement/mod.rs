@@ -4,4 +4,4 @@ mod choice;
 mod targets;
 
 pub use self::choice::{Placement, PlacementRequest, Run};
-pub use self::targets::{Site, shortage};
+pub use self::targets::{HostId, Site, Target, shortage};

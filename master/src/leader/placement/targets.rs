@@ -11,6 +11,17 @@ use crate::leader::context::Context;
 /// A segment with more than 1/16 free is listed in [`Targets::roomy`].
 const ROOMY_DIVISOR: u64 = 16;
 
+/// A host, by the hash of its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostId(pub(super) u64);
+
+impl HostId {
+    /// The host of this name.
+    pub fn of(name: &str) -> Self {
+        Self(name_hash(name))
+    }
+}
+
 /// A store and its failure domains: hashes of its zone, rack and host.
 #[derive(Clone, Copy)]
 pub struct Site {
@@ -30,6 +41,10 @@ impl Site {
                 name_hash(&offer.host),
             ],
         }
+    }
+
+    pub fn host(&self) -> HostId {
+        HostId(self.domains[2])
     }
 
     /// How many failure domains it shares with `others`. Less is better: first a zone, rack or host

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use self::backed::{Backed, is_on_disk};
 use super::context::Context;
+use super::spread::has_extras;
 use crate::catalog::record::Record;
 use crate::catalog::types::{Absence, MediumId, Pin};
 use crate::catalog::{Availability, Catalog, Object, disk_footprint, footprint};
@@ -219,7 +220,8 @@ impl Reclaimer {
         first_with(Pin::None).or_else(|| first_with(Pin::Soft))
     }
 
-    /// An object that has a copy on disk only gives up its memory.
+    /// An object that has a copy on disk only gives up its memory, and one that has extra replicas
+    /// only this one.
     fn evict_from_memory(
         &mut self,
         cx: &mut Context,
@@ -227,6 +229,11 @@ impl Reclaimer {
         slot: Slot,
         budget: &mut Budget,
     ) {
+        if has_extras(cx.catalog, cx.catalog.object(slot)) {
+            cx.decide(Record::ReplicaDropped(slot, from));
+            cx.stats.counters.hot_replicas_dropped += 1;
+            return budget.spend();
+        }
         if !is_on_disk(cx.catalog, cx.catalog.object(slot)) {
             count_missed_demotions(cx, from, slot);
             return self.evict(cx, slot, budget);

@@ -72,7 +72,12 @@ fn finish_copy(
     // While the source exists its bytes are intact, so the copy of them is right.
     let source_medium = cx.catalog.owner(slot, source).and_then(|it| it.replicas.medium_of(source));
     let kept = landed.is_some() && source_medium.is_some();
-    cx.stats.counters.count_copy(&job.path, kept, size);
+    if kept && parts.spread.extras.was_ordered(slot, replica) {
+        cx.stats.counters.hot_replicas_added += 1;
+        cx.stats.counters.hot_copied_bytes += size;
+    } else {
+        cx.stats.counters.count_copy(&job.path, kept, size);
+    }
     cx.decide(Record::CopyEnded { store, replica, kept, checksum: landed.unwrap_or(0) });
     parts.reclaimer.unskip(cx.catalog, slot);
     if kept {

@@ -44,6 +44,7 @@ counters! {
     repairs, repaired_bytes, demotions, demoted_bytes, promotions, promoted_bytes, copies_dropped,
     holds_displaced, writers_given_up, stores_lost, stores_returned,
     drain_dropped_objects, drain_dropped_bytes,
+    hot_replicas_added, hot_replicas_dropped, hot_copied_bytes,
 }
 
 impl Counters {

@@ -8,7 +8,7 @@ use crate::raft::io::Effect;
 use crate::raft::leader_state::{HANDOVER_TICKS, Handover, LeaderState};
 use crate::raft::log::Label;
 use crate::raft::message::PeerMessage;
-use crate::state::{Answer, Now, RequestId, State};
+use crate::state::{Answer, HostId, Now, RequestId, State};
 
 /// A leader whose disk takes this long over one write resigns, if the others have a quorum.
 const DISK_STALL_TICKS: u64 = 100;
@@ -19,6 +19,17 @@ const QUIET_HEARTBEAT_TICKS: u64 = 2;
 impl Node {
     /// Takes a request. It is answered by an [`Effect::Reply`] or an [`Effect::Redirect`].
     pub fn request(&mut self, request_id: RequestId, request: &Request, now: Now) {
+        self.request_from(None, request_id, request, now);
+    }
+
+    /// As [`Self::request`], with the caller's host if that is known.
+    pub fn request_from(
+        &mut self,
+        host: Option<HostId>,
+        request_id: RequestId,
+        request: &Request,
+        now: Now,
+    ) {
         match request {
             Request::View => self.emit(Effect::Reply(request_id, Response::View(self.view()))),
             _ if !self.is_serving() => self.request(request_id, &Request::View, now),
@@ -34,7 +45,9 @@ impl Node {
                 let reason = "the masters' disks or network cannot keep up with the writes; retry";
                 self.refuse(request_id, Refusal::Busy(reason.into()));
             }
-            _ => self.deciding_state().expect("we serve").handle(request_id, request, now),
+            _ => {
+                self.deciding_state().expect("we serve").handle_from(host, request_id, request, now)
+            }
         }
     }
 

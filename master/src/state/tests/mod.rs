@@ -13,4 +13,5 @@ mod puts;
 mod random;
 mod reads;
 mod record_samples;
+mod spreading;
 mod tiers;
