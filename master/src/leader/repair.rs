@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::context::{Context, TIMER_PERIOD, millis};
+use super::extras::Extras;
 use super::placement::{Placement, PlacementRequest, Site, Target};
 use super::reclaim::{Budget, Reclaimer};
 use super::routes::{data_extents, own_extents, route};
-use super::spread::Extras;
 use super::tiering::Tiering;
 use crate::catalog::record::{CopyJob, Record, Replica};
 use crate::catalog::types::{CopyPath, MediumId, ReplicaId, StoreId};

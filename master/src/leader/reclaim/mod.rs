@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use self::backed::{Backed, is_on_disk};
 use super::context::Context;
-use super::spread::has_extras;
+use super::extras::has_extras;
 use crate::catalog::record::Record;
 use crate::catalog::types::{Absence, MediumId, Pin};
 use crate::catalog::{Availability, Catalog, Object, disk_footprint, footprint};

@@ -200,8 +200,7 @@ fn extra_replicas_count_against_no_quota_and_a_hard_pin_has_none() {
 
 #[test]
 fn repair_goes_first() {
-    let mut settings = Settings::default();
-    settings.repair_bytes_per_second = 160 * KIB;
+    let settings = Settings { repair_bytes_per_second: 160 * KIB, ..Settings::default() };
     let mut cluster = with_stores(Cluster::with(settings), 4);
     let prefix = keys("hot", 0..4);
     cluster.put_on(&PutTerms { near: "host-1".into(), ..terms() }, &prefix, BLOCK);

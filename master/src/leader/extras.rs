@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::context::Context;
 use super::heat::Heat;
 use crate::catalog::record::Record;
 use crate::catalog::types::{MediumId, Pin, ReplicaId};
 use crate::catalog::{Catalog, Object, Segment, footprint};
 use crate::eviction::Slot;
-use crate::leader::context::Context;
 
 const MAX_OBJECTS: usize = 1 << 16;
 

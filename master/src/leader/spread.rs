@@ -3,17 +3,14 @@
 //! They are ordered as repair orders its own, so they are as safe against a removal or replacement
 //! in mid-copy, and the log needs no record for them.
 
-mod extras;
-mod heat;
-
 use std::collections::VecDeque;
 
 use kvmesh_protocol::Confirm;
 use kvmesh_protocol::limits::MAX_KEYS_PER_CALL;
 
-pub use self::extras::{Extras, has_extras};
-use self::heat::Heat;
 use super::context::Context;
+use super::extras::Extras;
+use super::heat::Heat;
 use super::placement::{HostId, Placement, Site, Target};
 use super::reclaim::{Budget, Reclaimer};
 use super::repair::{Repair, choose_source, site_of};

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::placement::HostId;
 use crate::eviction::Slot;
-use crate::leader::placement::HostId;
 
 const CELLS: usize = 1 << 16;
 
