@@ -67,7 +67,12 @@ fn failure(command: &mut Command) -> (Option<i32>, String) {
 #[test]
 fn each_replay_starts_cold_unless_it_names_a_namespace() {
     let (cluster, trace) = (Cluster::start(3, &["16MiB", "16MiB"]), Trace::generate(100));
-    for flags in [&[][..], &["--block-size", "1001"], &["--namespace", "warm"]] {
+    for flags in [
+        &[][..],
+        &["--block-size", "1001"],
+        &["--hosts", "host-0,host-1,other"],
+        &["--namespace", "warm"],
+    ] {
         let report = trace.replay(&cluster, flags);
         assert_eq!(report["requests"], 100);
         assert!((hit_rate(&report) - trace.ceiling).abs() < 1e-9, "{report}");

@@ -27,6 +27,9 @@ pub struct Args {
     /// The bytes stored for each block
     #[arg(long, value_name = "SIZE", default_value = "4KiB")]
     block_size: Size,
+    /// Act as an engine on each of these hosts, which take the requests in turn [default: this host]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    hosts: Vec<String>,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -59,8 +62,13 @@ pub fn run(args: Args) -> Result<()> {
     if options.namespace.is_empty() {
         options.namespace = format!("replay-{:08x}", fastrand::u32(..));
     }
+    let hosts = if args.hosts.is_empty() { vec![options.host.clone()] } else { args.hosts };
+    let connect = |host| {
+        options.host = host;
+        Client::connect(&options)
+    };
+    let clients: Vec<Client> = hosts.into_iter().map(connect).collect::<Result<_, _>>()?;
     let mut engine = Engine {
-        client: Client::connect(&options)?,
         block_bytes: block_bytes as usize,
         buffer: Vec::new(),
         expected: vec![0; block_bytes as usize],
@@ -68,8 +76,8 @@ pub fn run(args: Args) -> Result<()> {
     };
 
     let (bar, started) = (progress("replaying", trace.prompts.len() as u64), Instant::now());
-    for (number, prompt) in (1..).zip(&trace.prompts) {
-        engine.serve(prompt).with_context(|| format!("request {number} failed"))?;
+    for ((number, prompt), client) in (1..).zip(&trace.prompts).zip(clients.iter().cycle()) {
+        engine.serve(client, prompt).with_context(|| format!("request {number} failed"))?;
         bar.set_message(format!("{} hits", percent(engine.report.hits, engine.report.blocks)));
         bar.inc(1);
     }
@@ -104,7 +112,6 @@ fn describe(report: &Report, master_flag: &str) -> String {
 
 /// Stands in for a serving engine. A block's bytes derive from its id.
 struct Engine {
-    client: Client,
     block_bytes: usize,
     buffer: Vec<u8>,
     expected: Vec<u8>,
@@ -112,18 +119,18 @@ struct Engine {
 }
 
 impl Engine {
-    fn serve(&mut self, prompt: &[u64]) -> Result<()> {
+    fn serve(&mut self, client: &Client, prompt: &[u64]) -> Result<()> {
         // With the size in the key, runs with other sizes can share a namespace.
         let keys: Vec<_> = prompt.iter().map(|id| format!("{}/{id}", self.block_bytes)).collect();
         let batch = (BATCH_BYTES / self.block_bytes).max(1);
         let bytes = prompt.len().min(batch) * self.block_bytes;
         self.buffer.resize(bytes.max(self.buffer.len()), 0);
 
-        let lookup = self.client.lookup(&keys)?;
+        let lookup = client.lookup(&keys)?;
         let mut hits = 0;
         while hits < lookup.prefix() {
             let end = lookup.prefix().min(hits + batch);
-            hits += self.load(&keys[hits..end], &prompt[hits..end]);
+            hits += self.load(client, &keys[hits..end], &prompt[hits..end]);
             if hits < end {
                 break;
             }
@@ -132,7 +139,7 @@ impl Engine {
 
         for start in (hits..prompt.len()).step_by(batch) {
             let end = prompt.len().min(start + batch);
-            self.store(keys[..start].last(), &keys[start..end], &prompt[start..end])?;
+            self.store(client, keys[..start].last(), &keys[start..end], &prompt[start..end])?;
         }
         self.report.requests += 1;
         self.report.blocks += prompt.len() as u64;
@@ -141,10 +148,10 @@ impl Engine {
     }
 
     /// Reads and checks blocks, and returns how many, from the first, are right.
-    fn load(&mut self, keys: &[String], ids: &[u64]) -> usize {
+    fn load(&mut self, client: &Client, keys: &[String], ids: &[u64]) -> usize {
         let targets = keys.iter().zip(self.buffer.chunks_mut(self.block_bytes));
         let mut gets: Vec<_> = targets.map(|(key, target)| Get::new(key, target)).collect();
-        let results = self.client.get_batch(&mut gets);
+        let results = client.get_batch(&mut gets);
         drop(gets);
         let mut right = Vec::with_capacity(ids.len());
         for ((result, &id), bytes) in
@@ -160,7 +167,13 @@ impl Engine {
         right.into_iter().take_while(|&is_right| is_right).count()
     }
 
-    fn store(&mut self, parent: Option<&String>, keys: &[String], ids: &[u64]) -> Result<()> {
+    fn store(
+        &mut self,
+        client: &Client,
+        parent: Option<&String>,
+        keys: &[String],
+        ids: &[u64],
+    ) -> Result<()> {
         let mut puts = Vec::with_capacity(keys.len());
         for ((key, &id), bytes) in
             keys.iter().zip(ids).zip(self.buffer.chunks_mut(self.block_bytes))
@@ -169,7 +182,7 @@ impl Engine {
             let put = Put::new(key, &*bytes);
             puts.push(if puts.is_empty() { put.parent(parent.map(String::as_str)) } else { put });
         }
-        for stored in self.client.put_batch(&puts, &PutOptions::default()) {
+        for stored in client.put_batch(&puts, &PutOptions::default()) {
             self.report.stored_blocks += u64::from(stored?.written);
         }
         Ok(())
