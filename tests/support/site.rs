@@ -14,15 +14,25 @@ pub struct Site {
     pub stores: Vec<Process>,
     _master: Process,
     hosts: Vec<Host>,
+    client_hosts: usize,
 }
 
 impl Site {
     pub fn start(stores: usize, memory: &str, master_flags: &[&str]) -> Self {
-        let hosts = network::hosts(1 + CLIENT_HOSTS + stores);
-        let (masters, store_hosts) = (&hosts[..1], &hosts[1 + CLIENT_HOSTS..]);
+        Self::with_client_hosts(CLIENT_HOSTS, stores, memory, master_flags)
+    }
+
+    pub fn with_client_hosts(
+        client_hosts: usize,
+        stores: usize,
+        memory: &str,
+        master_flags: &[&str],
+    ) -> Self {
+        let hosts = network::hosts(1 + client_hosts + stores);
+        let (masters, store_hosts) = (&hosts[..1], &hosts[1 + client_hosts..]);
         let _master = masters[0].start_master(masters, master_flags);
         let start = |host: &Host| host.start_store(masters, &["--memory", memory]);
-        Self { stores: store_hosts.iter().map(start).collect(), _master, hosts }
+        Self { stores: store_hosts.iter().map(start).collect(), _master, hosts, client_hosts }
     }
 
     pub fn masters(&self) -> &[Host] {
@@ -30,11 +40,11 @@ impl Site {
     }
 
     pub fn client_host(&self, n: usize) -> &Host {
-        &self.hosts[1..][..CLIENT_HOSTS][n]
+        &self.hosts[1..][..self.client_hosts][n]
     }
 
     pub fn store_host(&self, n: usize) -> &Host {
-        &self.hosts[1 + CLIENT_HOSTS + n]
+        &self.hosts[1 + self.client_hosts + n]
     }
 
     /// Runs `work` on client host `n`, with a new client.
