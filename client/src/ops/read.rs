@@ -183,10 +183,10 @@ impl PackedReads<'_> {
         });
 
         self.finish_unpacking();
-        let wholes: Vec<_> = members.iter().map(|&(at, ..)| [0..self.reads[at].size]).collect();
+        let wholes: Vec<_> = members.iter().map(|&(at, ..)| 0..self.reads[at].size).collect();
         let staged = members.iter().zip(&wholes).map(|((at, excerpt, offset), whole)| {
             let Read { ranges, target, .. } = self.reads[*at];
-            let ranges = ranges.unwrap_or(whole);
+            let ranges = ranges.unwrap_or(std::slice::from_ref(whole));
             Staged { excerpt, address: start + offset, ranges, target: &target.runs }
         });
         // SAFETY: the excerpts have arrived in the staging. The runs are those of targets that the
