@@ -12,14 +12,17 @@ use tokio::sync::oneshot;
 use super::directory::Directory;
 use super::files::{self, Files};
 use super::index::Index;
+use super::indexer::{Indexer, MAX_WRITING};
 use super::job::Job;
-use super::workers::{self, Batch, Change, Shared, Writer};
+use super::workers::{self, Batch, Change, Shared};
 use crate::StoreError;
 use crate::segments::Segments;
 
 /// The reads that one disk has in flight.
 const READERS: usize = 8;
-/// The batches that may wait for the writer, and for the readers. Later ones fail at once.
+/// The writes that one disk has in flight. The device works for some while others hash.
+const WRITERS: usize = 4;
+/// The batches that may wait for the indexer, and for the readers. Later ones fail at once.
 const MAX_WAITING_BATCHES: usize = 4096;
 /// Small objects are batched up to this, so that neighbours on disk share one read or write.
 const BATCH_BYTES: u64 = 1 << 20;
@@ -72,8 +75,14 @@ impl Disk {
             let alive = alive.clone();
             std::thread::Builder::new().name(name.into()).spawn(move || (work(), drop(alive)))
         };
-        let writer = Writer::new(shared.clone(), space);
-        spawn("kvmesh-demote", Box::new(move || writer.run(&waiting_changes)))?;
+        let (writes, waiting_writes) = bounded(MAX_WRITING);
+        let (written, waiting_written) = bounded(MAX_WRITING);
+        let indexer = Indexer::new(shared.clone(), space, writes, waiting_written);
+        spawn("kvmesh-index", Box::new(move || indexer.run(&waiting_changes)))?;
+        for _ in 0..WRITERS {
+            let (shared, writes, done) = (shared.clone(), waiting_writes.clone(), written.clone());
+            spawn("kvmesh-demote", Box::new(move || workers::write(&shared, &writes, &done)))?;
+        }
         for _ in 0..READERS {
             let (shared, reads, changes) = (shared.clone(), waiting_reads.clone(), changes.clone());
             spawn("kvmesh-promote", Box::new(move || workers::read(&shared, &reads, &changes)))?;

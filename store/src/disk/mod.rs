@@ -8,6 +8,7 @@ mod directory;
 mod files;
 mod handle;
 mod index;
+mod indexer;
 mod io;
 mod job;
 mod space;

@@ -176,6 +176,28 @@ fn a_full_disk_refuses_and_then_fills_its_scattered_holes() {
 }
 
 #[test]
+fn batches_that_are_written_at_once_share_no_space_and_survive_a_restart() {
+    let fixture = Fixture::new();
+    let disk = fixture.open(11 * MIB);
+    // Each is a batch of its own, and the last two do not fit.
+    let objects: Vec<_> = (0..24).map(|serial| (serial, MIB / 2)).collect();
+    let written = fixture.write(&disk, &objects);
+    drop(disk);
+    assert_eq!(fixture.read(&fixture.open(11 * MIB), &written), Vec::from_iter(0..22));
+}
+
+#[test]
+fn a_demotion_that_fails_gives_its_space_back() {
+    let fixture = Fixture::new();
+    let disk = fixture.open(MIB);
+    let mut memory = fixture.places([MIB].into_iter()).remove(0);
+    memory.extents[0].offset = 1 << 40;
+    let job = Job { makes: replica(0), size: MIB, memory, source: None };
+    assert_eq!(fixture.run(&disk, vec![job]), [Copied::Failed]);
+    assert_eq!(fixture.read(&disk, &fixture.write(&disk, &[(1, MIB)])), [1]);
+}
+
+#[test]
 fn damage_costs_only_the_objects_that_it_touches() {
     let fixture = Fixture::new();
     let disk = fixture.open(MIB);

@@ -1,12 +1,11 @@
-//! A disk's threads: one writer and several readers. All blocking disk I/O happens on them.
+//! The threads that write and read a disk's objects, and the work that they are given.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use kvmesh_protocol::{Copied, DISK_BLOCK_BYTES, ReplicaId, Report};
+use crossbeam_channel::{Receiver, Sender};
+use kvmesh_protocol::{Copied, Extents, ReplicaId, Report};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -15,17 +14,7 @@ use super::files::Files;
 use super::index::Index;
 use super::io::{IoBuffer, IoRequest};
 use super::job::Job;
-use super::space::FreeSpace;
 use crate::segments::Segments;
-
-/// Group commit: queued writes share one flush of the index, which is due this long after the
-/// first.
-const FLUSH_WITHIN: Duration = Duration::from_millis(5);
-/// How often a failing disk is tried again.
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// The free space that the index needs before it is reopened. Until then the broken one still
-/// serves reads, which a failed reopening would end.
-const INDEX_ROOM_BYTES: usize = 2 << 20;
 
 /// What the threads of a disk share.
 pub struct Shared {
@@ -47,121 +36,38 @@ pub struct Batch {
     pub done: oneshot::Sender<Vec<Report>>,
 }
 
-/// Changes share one queue and one thread, which keeps their order.
+/// Changes share one queue and one thread, so a discard frees its space before a later write needs it.
 pub enum Change {
     Write(Batch),
     Discard(Vec<ReplicaId>),
 }
 
-pub struct Writer {
-    shared: Arc<Shared>,
-    space: FreeSpace,
-    buffer: IoBuffer,
-    /// Reports that are held until the index is flushed, so that a replica which the master knows
-    /// of survives a kill.
-    unflushed: Vec<(oneshot::Sender<Vec<Report>>, Vec<Report>)>,
+/// A batch of demotions, with the extents of each job that fits on the disk.
+pub struct Write {
+    pub batch: Batch,
+    pub places: Vec<Option<Extents>>,
 }
 
-impl Writer {
-    pub fn new(shared: Arc<Shared>, space: FreeSpace) -> Self {
-        Self { shared, space, buffer: IoBuffer::new(), unflushed: Vec::new() }
-    }
+pub struct Written {
+    pub write: Write,
+    /// One for each job that has extents. An error is the disk's, and fails them all.
+    pub outcomes: io::Result<Vec<Copied>>,
+}
 
-    pub fn run(mut self, changes: &Receiver<Change>) {
-        while let Ok(first) = changes.recv()
-            && !self.shared.stopping.load(Ordering::Relaxed)
-        {
-            let deadline = Instant::now() + FLUSH_WITHIN;
-            let next = || (Instant::now() < deadline).then(|| changes.try_recv().ok()).flatten();
-            let mut round = std::iter::once(first).chain(std::iter::from_fn(next));
-            let applied = round.try_for_each(|change| match change {
-                Change::Write(batch) => self.write(batch),
-                Change::Discard(replicas) => self.discard(&replicas),
-            });
-            if let Err(error) = applied.and(self.flush_and_report()) {
-                let path = self.shared.directory.path();
-                tracing::warn!(?path, %error, "a disk fails to write; puts go on without it");
-                if self.wait_for_recovery(error, changes).is_none() {
-                    return;
-                }
-                tracing::warn!(path = ?self.shared.directory.path(), "a disk writes again");
-            }
-        }
-    }
-
-    /// Fails all changes until the disk works again. Returns `None` if it is dropped first.
-    fn wait_for_recovery(&mut self, first: io::Error, changes: &Receiver<Change>) -> Option<()> {
-        let mut outcome = Err(first);
-        while let Err(error) = outcome {
-            *self.shared.failure.lock() = Some(error.to_string());
-            let retry_at = Instant::now() + RETRY_PAUSE;
-            while changes.recv_deadline(retry_at).err() != Some(RecvTimeoutError::Timeout) {
-                (!self.shared.stopping.load(Ordering::Relaxed)).then_some(())?;
-            }
-            outcome = self.recover();
-        }
-        *self.shared.failure.lock() = None;
-        // Discards were lost meanwhile.
-        self.shared.audit_needed.notify_one();
-        Some(())
-    }
-
-    fn recover(&mut self) -> io::Result<()> {
-        let Shared { files, index, directory, .. } = &*self.shared;
-        if index.is_broken() {
-            directory.check_room(INDEX_ROOM_BYTES)?;
-            self.space = index.reopen(directory, files.bytes())?;
-        }
-        let Some(extents) = self.space.take(DISK_BLOCK_BYTES) else { return Ok(()) };
-        self.space.release(&extents);
-        self.buffer.clear_block(files, extents[0].offset)
-    }
-
-    fn write(&mut self, Batch { segments, jobs, done }: Batch) -> io::Result<()> {
-        let (mut requests, mut reports) = (Vec::new(), Vec::new());
-        for job in &jobs {
-            match self.space.take(job.size) {
-                Some(extents) => requests.push(IoRequest::new(job, job.makes, extents)),
-                None => reports.push(Report::Copied(job.makes, Copied::Failed)),
-            }
-        }
-        if !reports.is_empty() {
-            // The master sends only what fits, so the disk must hold replicas that it has
-            // forgotten.
-            self.shared.audit_needed.notify_one();
-        }
-        let mut written = self.buffer.write(&self.shared.files, &segments, &mut requests);
-        for request in requests {
-            let (replica, outcome) = (request.job.makes, request.outcome());
-            let mut unused = None;
-            if written.is_ok() && outcome != Copied::Failed {
-                written = self.shared.index.insert(replica, &request.extents).map(|it| unused = it);
-            }
-            if written.is_err() || outcome == Copied::Failed {
-                unused = Some(request.extents);
-            }
-            self.space.release(&unused.unwrap_or_default());
-            reports.push(Report::Copied(replica, outcome));
-        }
-        written?;
-        self.unflushed.push((done, reports));
-        Ok(())
-    }
-
-    fn discard(&mut self, replicas: &[ReplicaId]) -> io::Result<()> {
-        for &replica in replicas {
-            self.space.release(&self.shared.index.remove(replica)?.unwrap_or_default());
-        }
-        Ok(())
-    }
-
-    fn flush_and_report(&mut self) -> io::Result<()> {
-        let unflushed = std::mem::take(&mut self.unflushed);
-        if !unflushed.is_empty() {
-            self.shared.index.flush()?;
-        }
-        unflushed.into_iter().for_each(|(done, reports)| drop(done.send(reports)));
-        Ok(())
+/// Writes and hashes demotions until the disk is dropped.
+pub fn write(shared: &Shared, writes: &Receiver<Write>, written: &Sender<Written>) {
+    let mut buffer = IoBuffer::new();
+    while let Ok(write) = writes.recv()
+        && !shared.stopping.load(Ordering::Relaxed)
+    {
+        let Write { batch: Batch { segments, jobs, .. }, places } = &write;
+        let mut requests: Vec<_> = (jobs.iter().zip(places))
+            .filter_map(|(job, place)| Some(IoRequest::new(job, job.makes, place.clone()?)))
+            .collect();
+        let result = buffer.write(&shared.files, segments, &mut requests);
+        let outcomes = result.map(|()| requests.iter().map(IoRequest::outcome).collect());
+        drop(requests);
+        let _ = written.send(Written { write, outcomes });
     }
 }
 
