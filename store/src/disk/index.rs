@@ -16,6 +16,10 @@ const ENTRY: Format = Format { name: "an entry of the disk index", version: 1 };
 /// Shorter than the key of any replica.
 const ID_KEY: &[u8] = b"id";
 const CACHE_BYTES: u64 = 64 << 20;
+/// How often sled syncs its file in the background, which bounds what a power cut loses. A sync
+/// flushes the device's whole write cache, and demotions stall meanwhile. Surviving a kill needs
+/// only [`Index::flush`].
+const SYNC_EVERY_MS: u64 = 5000;
 
 pub struct Index {
     /// `None` after [`Self::reopen`] has failed.
@@ -77,7 +81,8 @@ impl Index {
     }
 
     fn load(path: &Path, bytes: u64) -> sled::Result<(Self, FreeSpace)> {
-        Self::recover(sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?, bytes)
+        let config = sled::Config::new().path(path).cache_capacity(CACHE_BYTES);
+        Self::recover(config.flush_every_ms(Some(SYNC_EVERY_MS)).open()?, bytes)
     }
 
     /// Drops the entries that cannot be read or that claim space which is not free.
