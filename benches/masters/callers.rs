@@ -17,7 +17,7 @@ pub const PROMPT_KEYS: u64 = 128;
 
 const NAMESPACE: &str = "bench";
 const HEARTBEAT: Duration = Duration::from_millis(500);
-const TIMEOUT: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Clients on one thread. Dropping it ends them, and all that was spawned there.
 pub struct Callers {
@@ -63,6 +63,11 @@ impl Callers {
             .iter()
             .map(|client| self.thread.runtime().spawn(work(client.clone())))
             .collect()
+    }
+
+    /// Runs `work` on the clients' thread, and waits for it.
+    pub fn run<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> T {
+        self.block_on(self.thread.runtime().spawn(work)).unwrap()
     }
 
     pub fn finish<T>(&self, tasks: Vec<JoinHandle<T>>) -> Vec<T> {
@@ -125,6 +130,12 @@ async fn join(client: MasterClient, bytes: u64) {
 
 fn key(number: u64) -> String {
     format!("{:016x}", twox_hash::XxHash3_64::oneshot(&number.to_le_bytes())).repeat(4)
+}
+
+pub fn lookup_request(numbers: impl Iterator<Item = u64>) -> Request {
+    let (keys, purpose) =
+        (numbers.map(key).collect(), Purpose::Lookup { prefix: false, placements: false });
+    Request::Locate(Locate { namespace: NAMESPACE.into(), keys, purpose, hold: None })
 }
 
 /// Asks for keys, in as many requests at once as they need.

@@ -12,12 +12,14 @@
 //! | `memory` | The leader's resident memory |
 //! | `times` | Time for each kind of call |
 //! | `lookup=N` | Time for one lookup of N keys |
+//! | `shuffled` | What lookups cost in put order, and shuffled |
 //! | `write`, `snapshot`, `lose-store` | How long lookups stall meanwhile |
 //! | `kill-leader`, `pause-leader`, `heal` | How long puts stall, and the recovery |
 //! | `idle` | The masters' processor time with nothing to do |
 //! | `crowd=N` | 1,000 stores, and 4,000 clients that each put and get every N seconds |
 
 mod callers;
+mod shuffled;
 mod steps;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -28,7 +30,7 @@ use crate::steps::Bench;
 
 const EVERYTHING: &str = "\
     lone stores=10100000 idle fill=1000000 memory times lookup=50000 \
-    fill=10000000 memory times lookup=50000 fill=10500000 write lose-store \
+    fill=10000000 memory times lookup=50000 shuffled fill=10500000 write lose-store \
     lone-on-disk stores=20000000 fill=1000000 memory fill=10000000 snapshot \
     group stores=12000000 idle fill=1000000 times fill=10000000 kill-leader heal pause-leader heal \
     lone crowd=5 lone crowd=1 group crowd=5 group crowd=1";

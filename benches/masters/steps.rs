@@ -9,6 +9,7 @@ use kvmesh_protocol::{MasterRole, Request, Response, Status, StoreChange, StoreS
 use kvmesh_rpc::MasterClient;
 
 use crate::callers::{Callers, PROMPT_KEYS, Writer, call, get, lookup};
+use crate::shuffled;
 use crate::support::{Cluster, Process, kvmesh, wait_until};
 
 const STORES: usize = 8;
@@ -76,6 +77,7 @@ impl Bench {
             "memory" => self.memory(),
             "times" => self.times(),
             "lookup" => self.long_lookup(number),
+            "shuffled" => self.shuffled(),
             "write" => self.write(),
             "snapshot" => self.snapshot(),
             "lose-store" => self.lose_store(),
@@ -252,6 +254,11 @@ impl Bench {
             times
         };
         summary(self.client.finish(self.client.spawn(measure)).concat())
+    }
+
+    fn shuffled(&self) -> String {
+        let leader = &self.cluster.masters[self.leader()];
+        shuffled::compare(&self.client, self.keys(), || processor_time(leader))
     }
 
     fn fail_over(&mut self, harm: fn(&mut Process)) -> String {
