@@ -1,6 +1,7 @@
 //! The table of objects: a slab of copy-on-write pages, and an index by key.
 
 use std::collections::BTreeSet;
+use std::hint::black_box;
 
 use hashbrown::HashTable;
 use triomphe::Arc;
@@ -159,7 +160,32 @@ impl ObjectTable {
     /// Prefetches the index buckets of these hashes. A tight loop lets the cache misses overlap.
     pub fn prefetch(&self, hashes: &[u64]) {
         let probe = |&hash: &u64| self.index[shard(hash)].iter_hash(spread(hash as u32)).next();
-        std::hint::black_box(hashes.iter().filter_map(probe).count());
+        black_box(hashes.iter().filter_map(probe).count());
+    }
+
+    /// Sets each candidate to the first slot that is filed under its hash's fingerprint, and
+    /// prefetches that object and its key. The caller must still compare the key.
+    ///
+    /// Each load needs the one before it, so each has a pass of its own, in which the cache misses
+    /// of all hashes overlap.
+    pub fn find_candidates(&self, hashes: &[u64], candidates: &mut [Option<Slot>]) {
+        self.prefetch(hashes);
+        for (&hash, candidate) in hashes.iter().zip(&mut *candidates) {
+            let is_it = |entry: &IndexEntry| entry.fingerprint == hash as u32;
+            *candidate = self.index[shard(hash)].find(spread(hash as u32), is_it).map(|it| it.slot);
+        }
+        let cells = candidates.iter().flatten().map(|&slot| {
+            let (page, at) = split(slot);
+            (&self.pages[page].keys, &self.pages[page].cells[at])
+        });
+        // A cell or a key may straddle two cache lines.
+        for (keys, Cell { object, key_at, .. }) in cells.clone() {
+            black_box((keys.len(), *key_at, object.as_ref().map(|it| (it.size, it.expires))));
+        }
+        for (keys, &Cell { key_at, key_length, .. }) in cells {
+            let key = &keys[key_at as usize..][..key_length as usize];
+            black_box((key.first().copied(), key.last().copied()));
+        }
     }
 
     /// Whether `slot` has this key.

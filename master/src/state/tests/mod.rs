@@ -6,6 +6,7 @@ mod cluster;
 mod events;
 mod formats;
 mod healing;
+mod lookups;
 mod namespaces;
 mod packed;
 mod placement;
