@@ -33,7 +33,7 @@ pub fn locate(
         Purpose::Lookup { prefix, placements } => (prefix, placements),
         Purpose::Get => (false, true),
     };
-    let finder = Finder::new(cx, namespace);
+    let mut batch = Finder::new(cx, namespace).batch(keys);
     let mut routes = Routes::default();
     let mut found = Vec::with_capacity(keys.len());
     let mut hits = Vec::with_capacity(keys.len());
@@ -41,8 +41,8 @@ pub fn locate(
         Some(true) => Ok(hit),
         _ => cx.catalog.object(hit.0).packed_from.map_or(Ok(hit), |_| Err(Absence::Unknown)),
     };
-    for key in keys.iter() {
-        match finder.readable(cx, key).and_then(understood) {
+    while let Some(readable) = batch.next(cx) {
+        match readable.and_then(understood) {
             Ok((slot, availability)) => {
                 let object = cx.catalog.object(slot);
                 let placed = placements && availability == Availability::InMemory;
