@@ -1,5 +1,7 @@
 //! The eviction order of all replicas, and the calls that keep it current.
 
+use std::hint::black_box;
+
 use crate::hash::FixedMap;
 
 use super::Paged;
@@ -16,6 +18,9 @@ const SUBTICK_BITS: u32 = 12;
 
 /// Sizes are kept in one byte, on a scale with this many steps to each doubling.
 const SIZE_STEPS_PER_DOUBLING: f32 = 4.0;
+
+/// The objects of a request that are prefetched together.
+const PREFETCHED: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Object {
@@ -93,12 +98,24 @@ impl Evictor {
     /// put found already stored. `missed` counts its other keys. Followers make the same call for
     /// the requests that reach them.
     pub fn used(&mut self, slots: &[Slot], missed: usize) {
-        let slots: Vec<Slot> = slots.iter().copied().filter(|&slot| self.knows(slot)).collect();
-        let touch = |&slot: &Slot| Touch { history: self.objects[slot].history, weight: 1.0 };
-        let mut touches: Vec<Touch> = slots.iter().map(touch).collect();
+        // A loop of plain copies, so that its cache misses overlap.
+        let objects: Vec<Object> = slots.iter().map(|&slot| self.objects[slot]).collect();
+        let known = slots.iter().zip(objects).filter(|(_, it)| it.state != State::Absent);
+        let mut used = (Vec::with_capacity(slots.len()), Vec::with_capacity(slots.len()));
+        used.extend(known.map(|(&slot, it)| (slot, Touch { history: it.history, weight: 1.0 })));
+        let (slots, mut touches): (Vec<Slot>, Vec<Touch>) = used;
         self.now += slots.len() as u64;
         self.policy.used(self.moment(), &mut touches, missed);
-        self.schedule(None, slots.into_iter(), &touches);
+        let mut parent = None;
+        for (slots, touches) in slots.chunks(PREFETCHED).zip(touches.chunks(PREFETCHED)) {
+            // The processor prefetches consecutive slots by itself.
+            if !slots.is_sorted_by(|before, after| before + 1 == *after) {
+                slots.iter().for_each(|&slot| _ = black_box(self.objects[slot]));
+                self.queues.prefetch(slots);
+            }
+            self.schedule(parent, slots.iter().copied(), touches);
+            parent = slots.last().copied();
+        }
     }
 
     /// An object of `namespace` has a new replica on `medium`. This is no use of it.
@@ -205,7 +222,7 @@ impl Evictor {
             state: State::Stored,
             ..Object::default()
         };
-        self.queues.stamps[slot] = 0;
+        self.queues.set_stamp(slot, 0);
         if let Some(group) = arrival.group {
             self.groups.join(slot, group);
         }
@@ -259,12 +276,12 @@ impl Evictor {
                 // A child is stamped older than its parent and weighs no more, so it is evicted
                 // first.
                 weight = weight.min(self.objects[parent].weight);
-                stamp = self.queues.stamps[parent].saturating_sub(1);
+                stamp = self.queues.stamp(parent).saturating_sub(1);
                 ahead_of = Some(parent);
             }
             let object = &mut self.objects[slot];
             (object.history, object.weight) = (touch.history, weight);
-            self.queues.stamps[slot] = stamp;
+            self.queues.set_stamp(slot, stamp);
             self.relist(slot, ahead_of);
             parent = Some(slot);
         }

@@ -57,8 +57,8 @@ impl Groups {
         }
     }
 
-    /// Each slot's group, or 0.
-    pub fn by_slot(&self) -> &Paged<u64> {
-        &self.of
+    /// A snapshot of each slot's group, or 0.
+    pub fn by_slot(&mut self) -> Paged<u64> {
+        self.of.snapshot()
     }
 }

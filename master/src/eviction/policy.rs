@@ -67,7 +67,7 @@ pub trait Policy: Send {
     fn evicted(&mut self, _at: Moment, _memo: PolicyState) {}
 
     /// What it has learnt, in pieces of bounded size. The call is quick; the pieces are made later.
-    fn save(&self) -> Saved {
+    fn save(&mut self) -> Saved {
         Box::new(std::iter::empty())
     }
 

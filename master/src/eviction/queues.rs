@@ -4,6 +4,8 @@
 //! cell has an LRU list for each retention weight. Within a list the order is that of last use, so
 //! appending keeps it sorted, and a cell's next victim is the head of one of its lists.
 
+use std::hint::black_box;
+
 use crate::hash::FixedMap;
 
 use super::Paged;
@@ -76,6 +78,15 @@ impl Node {
     }
 }
 
+/// A slot's first replica, and when the slot was last used. A use changes both, so they share a
+/// cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(C, packed(4))]
+struct First {
+    stamp: u64,
+    node: Node,
+}
+
 /// A replica after the first.
 #[derive(Clone, Copy, Default)]
 struct Further {
@@ -95,6 +106,8 @@ struct Cell {
     occupied: u64,
     /// Each list's head and tail.
     ends: [(NodeId, NodeId); UNLISTED as usize],
+    /// The node that was inserted last, or `NIL`. It may have moved or gone since.
+    finger: NodeId,
 }
 
 impl Cell {
@@ -120,9 +133,7 @@ const CELLS_COMPARED: usize = 8;
 /// All the lists.
 #[derive(Default)]
 pub struct Queues {
-    /// When each slot was last used.
-    pub stamps: Paged<u64>,
-    first: Paged<Node>,
+    first: Paged<First>,
     /// Each slot's second node, or 0.
     second: Paged<NodeId>,
     further: Paged<Further>,
@@ -135,9 +146,24 @@ pub struct Queues {
 }
 
 impl Queues {
+    /// When a slot was last used.
+    pub fn stamp(&self, slot: Slot) -> u64 {
+        self.first[slot].stamp
+    }
+
+    pub fn set_stamp(&mut self, slot: Slot, stamp: u64) {
+        self.first[slot].stamp = stamp;
+    }
+
+    /// A snapshot of [`Self::stamp`].
+    pub fn stamps(&mut self) -> impl Fn(Slot) -> u64 + use<> {
+        let first = self.first.snapshot();
+        move |slot| first[slot].stamp
+    }
+
     /// A slot's first node. [`Self::next_node`] gives the others.
     pub fn first_node(&self, slot: Slot) -> Option<NodeId> {
-        if self.first[slot].home == NIL { self.next_node(slot) } else { Some(slot) }
+        if self.first[slot].node.home == NIL { self.next_node(slot) } else { Some(slot) }
     }
 
     pub fn next_node(&self, id: NodeId) -> Option<NodeId> {
@@ -165,13 +191,27 @@ impl Queues {
         self.node(id).list()
     }
 
+    /// Prefetches what moving these slots' nodes touches. Tight loops let the cache misses overlap.
+    pub fn prefetch(&self, slots: &[Slot]) {
+        for &slot in slots {
+            black_box((self.first[slot], self.second[slot]));
+        }
+        for &slot in slots {
+            for id in self.nodes(slot) {
+                // `NIL` lies beyond all pages, so it reads as a blank node.
+                let Node { previous, next, .. } = self.node(id);
+                black_box((self.node(previous).next, self.node(next).previous));
+            }
+        }
+    }
+
     /// Makes a node, which is in no list yet.
     pub fn add(&mut self, slot: Slot, medium: MediumId, namespace: NamespaceId) -> NodeId {
         let cell = self.cell_for(medium, namespace);
         self.cells[cell].nodes += 1;
         let node = Node { home: (cell as u32) << 8 | u32::from(UNLISTED), ..Node::default() };
-        if self.first[slot].home == NIL {
-            self.first[slot] = node;
+        if self.first[slot].node.home == NIL {
+            self.first[slot].node = node;
             return slot;
         }
         let mut id = self.further_free;
@@ -228,6 +268,7 @@ impl Queues {
             next => self.node(next).previous,
         };
         self.node_mut(id).home = home;
+        self.cells[cell].finger = id;
         self.join(cell, list, previous, id);
         self.join(cell, list, id, next);
     }
@@ -258,7 +299,7 @@ impl Queues {
     pub fn rank(&self, slot: Slot, list: List, at: Ranking) -> u64 {
         let ageing_rate = ageing_rate(if at.weighted { list } else { UNIT_WEIGHT });
         // The bits of positive floats are ordered as their values are.
-        !(at.now.saturating_sub(self.stamps[slot]) as f64 * ageing_rate).to_bits()
+        !(at.now.saturating_sub(self.stamp(slot)) as f64 * ageing_rate).to_bits()
     }
 
     /// A cell's next victim, behind its sort key: soft-pinned, not demoted, and its rank.
@@ -288,6 +329,16 @@ impl Queues {
         }
         if stamp <= self.stamp_of(head) {
             return head;
+        }
+        // A prompt's blocks get falling stamps, so each belongs just ahead of the last one that came
+        // to this cell, even if the blocks between them are on other media.
+        let finger = self.cells[cell].finger;
+        let Node { previous, home, .. } = self.node(finger);
+        if home == self.node(tail).home
+            && stamp < self.stamp_of(finger)
+            && self.stamp_of(previous) <= stamp
+        {
+            return finger;
         }
         let mut next = tail;
         for _ in 0..MAX_WALK {
@@ -322,7 +373,8 @@ impl Queues {
         }
         let index = self.cells_free.pop().unwrap_or(self.cells.len());
         let ends = [(NIL, NIL); UNLISTED as usize];
-        let mut cell = Cell { medium, namespace, positions: [0; 2], nodes: 0, occupied: 0, ends };
+        let mut cell =
+            Cell { medium, namespace, positions: [0; 2], nodes: 0, occupied: 0, ends, finger: NIL };
         cell.positions = cell.scopes().map(|scope| {
             let all = &mut self.scopes.entry(scope).or_default().all;
             all.push(index);
@@ -357,14 +409,15 @@ impl Queues {
     }
 
     fn stamp_of(&self, id: NodeId) -> u64 {
-        self.stamps[self.slot(id)]
+        self.stamp(self.slot(id))
     }
 
     fn node(&self, id: NodeId) -> Node {
-        if id < FURTHER { self.first[id] } else { self.further[id ^ FURTHER].node }
+        if id < FURTHER { self.first[id].node } else { self.further[id ^ FURTHER].node }
     }
 
+    #[inline]
     fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        if id < FURTHER { &mut self.first[id] } else { &mut self.further[id ^ FURTHER].node }
+        if id < FURTHER { &mut self.first[id].node } else { &mut self.further[id ^ FURTHER].node }
     }
 }

@@ -32,15 +32,15 @@ impl Evictor {
     ///
     /// To read it back, call on a new evictor: [`Evictor::restored`] (and [`Evictor::set_pin`]) for
     /// every object, [`Evictor::load`] for every piece, then [`Evictor::loaded`].
-    pub fn save(&self) -> Saved {
-        let (objects, stamps) = (self.objects.clone(), self.queues.stamps.clone());
-        let (groups, now) = (self.groups.by_slot().clone(), self.now);
+    pub fn save(&mut self) -> Saved {
+        let (objects, stamps) = (self.objects.snapshot(), self.queues.stamps());
+        let (groups, now) = (self.groups.by_slot(), self.now);
         let pages = (0..objects.end()).step_by(PAGE_ENTRIES).map(move |start| {
             let objects = (start..start + PAGE_ENTRIES as Slot)
                 .filter(|&slot| objects[slot].state != State::Absent)
                 .map(|slot| SavedObject {
                     slot,
-                    stamp: stamps[slot],
+                    stamp: stamps(slot),
                     weight: objects[slot].weight,
                     history: objects[slot].history,
                     group: groups[slot],
@@ -74,7 +74,7 @@ impl Evictor {
     pub fn loaded(&mut self) {
         let known = (0..self.objects.end()).filter(|&slot| self.knows(slot));
         let mut order: Vec<(u64, Slot)> =
-            known.map(|slot| (self.queues.stamps[slot], slot)).collect();
+            known.map(|slot| (self.queues.stamp(slot), slot)).collect();
         order.sort_unstable();
         for &(_, slot) in &order {
             self.for_each_node(slot, |evictor, node| evictor.queues.unlink(node));
@@ -88,7 +88,7 @@ impl Evictor {
         self.now = saved.now;
         for SavedObject { slot, stamp, weight, history, group } in saved.objects {
             if self.knows(slot) {
-                self.queues.stamps[slot] = stamp;
+                self.queues.set_stamp(slot, stamp);
                 let object = &mut self.objects[slot];
                 (object.history, object.weight) = (history, weight.min(MAX_WEIGHT));
                 if group != 0 {

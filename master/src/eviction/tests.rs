@@ -27,6 +27,39 @@ fn lru_evicts_in_order_of_last_use() {
 }
 
 #[test]
+fn a_long_prompt_in_scattered_slots_leaves_from_its_end() {
+    let mut evictor = Evictor::default();
+    evictor.inserted(&(0..300).map(arrival).collect::<Vec<_>>());
+    let mut prompt: Vec<Slot> = (0..300).map(|at| at * 7 % 300).collect();
+    evictor.used(&prompt, 0);
+    prompt.reverse();
+    assert_eq!(drain(&mut evictor, MEDIUM), prompt);
+}
+
+#[test]
+fn a_prompt_over_several_media_leaves_each_from_its_end() {
+    let mut evictor = Evictor::default();
+    let spread = |slot| Arrival { media: [&[0], &[1]][slot as usize % 2], ..arrival(slot) };
+    evictor.inserted(&(0..300).map(spread).collect::<Vec<_>>());
+    evictor.used(&Vec::from_iter(0..200), 0);
+    let mut order = drain(&mut evictor, MEDIUM);
+    order.retain(|&slot| slot < 200);
+    assert_eq!(order, Vec::from_iter((0..200).step_by(2).rev()));
+}
+
+#[test]
+fn a_snapshot_of_pages_keeps_what_is_overwritten_later() {
+    let mut live = Paged::<u32>::default();
+    (live[1], live[5000]) = (1, 2);
+    let first = live.snapshot();
+    (live[1], live[2000]) = (3, 4);
+    let second = live.snapshot();
+    live[5000] = 5;
+    let read = |pages: &Paged<u32>| [1, 2000, 5000].map(|index| pages[index]);
+    assert_eq!([&first, &second, &live].map(read), [[1, 0, 2], [3, 4, 2], [3, 4, 5]]);
+}
+
+#[test]
 fn soft_pins_leave_last_and_hard_pins_and_holds_never() {
     let mut evictor = lru_with(5);
     evictor.set_pin(0, Pin::Soft);
@@ -194,13 +227,13 @@ fn a_block_is_never_left_without_its_parent() {
 fn what_was_learnt_survives_a_snapshot() {
     let prompts = workload("shared documents");
     let (before, after) = prompts.split_at(prompts.len() - 500);
-    let rate_after = |takeover: fn(&Evictor, &mut Evictor)| {
+    let rate_after = |takeover: fn(&mut Evictor, &mut Evictor)| {
         let mut pool = Simulation::new(Evictor::default(), 1000);
         hit_rate(&mut pool, before);
         let mut next = Evictor::default();
         let stored = (0..1000).filter(|&slot| pool.evictor.knows(slot));
         stored.for_each(|slot| next.restored(&arrival(slot)));
-        takeover(&pool.evictor, &mut next);
+        takeover(&mut pool.evictor, &mut next);
         next.loaded();
         pool.evictor = next;
         hit_rate(&mut pool, after)

@@ -42,7 +42,6 @@ pub type Bucket = [Ghost; 8];
 
 /// A table that grows by splitting one bucket at a time (linear hashing). A full bucket forgets
 /// the block that was used longest ago.
-#[derive(Clone)]
 pub struct Ghosts {
     buckets: Paged<Bucket>,
     count: u32,
@@ -77,8 +76,8 @@ impl Ghosts {
     }
 
     /// The buckets as they are now, a page at a time, each with the index of its first.
-    pub fn save(&self) -> impl Iterator<Item = (u32, Vec<Bucket>)> + use<> {
-        let Self { buckets, count } = self.clone();
+    pub fn save(&mut self) -> impl Iterator<Item = (u32, Vec<Bucket>)> + use<> {
+        let (buckets, count) = (self.buckets.snapshot(), self.count);
         (0..count).step_by(PAGE_ENTRIES).map(move |first| {
             (first, (first..count).take(PAGE_ENTRIES).map(|index| buckets[index]).collect())
         })

@@ -195,7 +195,7 @@ impl Policy for Reuse {
         self.ghosts.add(at, history);
     }
 
-    fn save(&self) -> Saved {
+    fn save(&mut self) -> Saved {
         let (hazards, pricing) = (self.hazards.clone(), self.pricing.clone());
         let learnt = Piece::Learnt { hazards, pricing, insert_share: self.insert_share };
         let ghosts = self.ghosts.save().map(|(first, buckets)| Piece::Ghosts { first, buckets });
