@@ -135,7 +135,13 @@ fn key(number: u64) -> String {
 pub fn lookup_request(numbers: impl Iterator<Item = u64>) -> Request {
     let (keys, purpose) =
         (numbers.map(key).collect(), Purpose::Lookup { prefix: false, placements: false });
-    Request::Locate(Locate { namespace: NAMESPACE.into(), keys, purpose, hold: None })
+    Request::Locate(Locate {
+        namespace: NAMESPACE.into(),
+        keys,
+        purpose,
+        hold: None,
+        unpacks: true.into(),
+    })
 }
 
 /// Asks for keys, in as many requests at once as they need.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::heat::Heat;
+use super::surplus::ranked;
 use crate::catalog::record::Record;
 use crate::catalog::types::{MediumId, Pin, ReplicaId};
 use crate::catalog::{Catalog, Object, Segment, footprint};
@@ -143,14 +144,9 @@ impl Extras {
     }
 }
 
-/// The replicas that an object can best do without: those on troubled stores, and then the newest.
 fn extra_media(cx: &Context, object: &Object) -> Vec<MediumId> {
-    let mut media: Vec<_> = cx.catalog.live_in_memory(object).map(|it| it.medium).collect();
-    media.sort_by_key(|medium| {
-        let store = cx.catalog.segments()[medium].store;
-        (cx.is_silent(store) || cx.is_suspect(store), cx.catalog.stores()[&store].draining)
-    });
-    media.split_off(media.len().min(usize::from(object.wanted).max(1)))
+    let extras = ranked(cx, object).into_iter().skip(usize::from(object.wanted).max(1));
+    extras.map(|(medium, _)| medium).collect()
 }
 
 fn drop_replicas(cx: &mut Context, slot: Slot, media: &[MediumId]) {

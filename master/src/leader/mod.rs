@@ -24,6 +24,7 @@ mod requests;
 mod routes;
 mod spread;
 mod stats;
+mod surplus;
 mod tiering;
 mod watches;
 mod writers;

@@ -8,6 +8,7 @@ use super::extras::Extras;
 use super::placement::{Placement, PlacementRequest, Site, Target};
 use super::reclaim::{Budget, Reclaimer};
 use super::routes::{data_extents, own_extents, route};
+use super::surplus::ranked;
 use super::tiering::Tiering;
 use crate::catalog::record::{CopyJob, Record, Replica};
 use crate::catalog::types::{CopyPath, MediumId, ReplicaId, StoreId};
@@ -160,9 +161,8 @@ impl Repair {
             return !leaving.is_empty()
                 && movers.tiering.promote_into_free_space(cx, movers.reclaimer, slot);
         }
-        let staying = cx.catalog.live_in_memory(object).filter(|it| !leaving.contains(&it.medium));
         let (staying, sites): (Vec<MediumId>, Vec<Site>) =
-            staying.map(|replica| (replica.medium, site_of(cx, &replica))).unzip();
+            ranked(cx, object).into_iter().filter(|(at, _)| !leaving.contains(at)).unzip();
         let wanted = usize::from(object.wanted);
         if sites.len() < wanted {
             let expected = away_media(cx, object).filter(|&at| is_expected_back(cx, at)).count();
@@ -179,9 +179,11 @@ impl Repair {
         // There is one too many if a store returned while its replica was being made again.
         // A hot object keeps all that it has until it cools.
         let kept = if movers.extras.contains(slot) { staying.len() } else { wanted.max(1) };
-        let surplus = staying.into_iter().skip(kept);
-        let unneeded: Vec<_> =
-            leaving.into_iter().chain(away_media(cx, object)).chain(surplus).collect();
+        let mut unneeded: Vec<_> = staying.into_iter().skip(kept).collect();
+        // A silent store may be dead, so its replica is no reason to give up another.
+        if sites.iter().filter(|site| !cx.is_silent(site.store)).count() >= wanted {
+            unneeded.extend(leaving.into_iter().chain(away_media(cx, object)));
+        }
         unneeded.iter().for_each(|&medium| cx.decide(Record::ReplicaDropped(slot, medium)));
         !unneeded.is_empty()
     }
@@ -274,9 +276,4 @@ fn is_leaving(cx: &Context, medium: MediumId) -> bool {
 
 fn store_of(cx: &Context, in_memory: &Replica) -> StoreId {
     cx.catalog.segments()[&in_memory.medium].store
-}
-
-pub fn site_of(cx: &Context, in_memory: &Replica) -> Site {
-    let store = store_of(cx, in_memory);
-    Site::new(store, &cx.catalog.stores()[&store].registration.offer)
 }

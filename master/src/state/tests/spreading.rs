@@ -146,6 +146,37 @@ fn cooling_keeps_a_replica_on_a_store_that_answers() {
 }
 
 #[test]
+fn a_drain_does_not_count_on_a_replica_whose_store_is_silent() {
+    let (mut cluster, prefix) = with_prefix(2, 1);
+    read(&mut cluster, FAR, &prefix, 5);
+    cluster.add_store("spare", MIB);
+    cluster.model(StoreId(2)).silent = true;
+    cluster.advance(2 * SECOND);
+    cluster.ask(Request::ChangeStore(StoreChange::Drain(StoreId(1))));
+    cluster.advance(COOLING);
+    assert_eq!(hosts_of(&mut cluster, &prefix[0]), ["spare"]);
+    cluster.check();
+}
+
+#[test]
+fn cooling_keeps_replicas_in_different_zones() {
+    let (mut cluster, prefix) = (with_stores(Cluster::new(), 0), keys("hot", 0..1));
+    let add_store = |cluster: &mut Cluster, host: &str| {
+        let labels = [("zone".into(), host[..1].into())].into();
+        let join = Join { labels, ..cluster.offer(host, MIB) };
+        cluster.join(join);
+    };
+    add_store(&mut cluster, "a1");
+    add_store(&mut cluster, "a2");
+    cluster.put_on(&PutTerms { replicas: 2, ..terms() }, &prefix, BLOCK);
+    add_store(&mut cluster, "b1");
+    read(&mut cluster, FAR, &prefix, 10);
+    cluster.advance(COOLING);
+    let hosts = hosts_of(&mut cluster, &prefix[0]);
+    assert_eq!(hosts.iter().map(|it| &it[..1]).collect::<Vec<_>>(), ["a", "b"]);
+}
+
+#[test]
 fn a_full_pool_gives_up_a_sixteenth_at_most() {
     let (mut cluster, cold) = (with_stores(Cluster::new(), 4), keys("cold", 0..1024));
     cluster.put(&cold, BLOCK);
