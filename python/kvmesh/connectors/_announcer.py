@@ -61,8 +61,8 @@ def is_wanted(settings: Mapping[str, Any]) -> bool:
 
 @dataclass(slots=True)
 class _Block:
-    serial: int
     description: bytes
+    serial: int = 0
     announced_on: str | None = None
 
 
@@ -157,15 +157,18 @@ class Announcer:
         self._tiers, self._is_listing = {}, True
 
     def _learn(self, blocks: Describe) -> None:
+        new = []
         for name, description in blocks():
             if name not in self._blocks:
-                self._blocks[name] = _Block(next(self._serials), description)
-                self._note_absent(name)
-                self._changed.add(name)
+                new.append(name)
+            # A known block moves behind its parent, which may have been forgotten and learnt again.
+            self._blocks.setdefault(name, _Block(description)).serial = next(self._serials)
+        self._changed.update(new)
+        self._note_absent(new)
 
-    def _note_absent(self, name: str) -> None:
-        self._absent[name] = None
-        if len(self._absent) > _MAX_ABSENT_BLOCKS:
+    def _note_absent(self, parents_first: list[str]) -> None:
+        self._absent.update(dict.fromkeys(reversed(parents_first)))
+        while len(self._absent) > _MAX_ABSENT_BLOCKS:
             oldest = self._absent.popitem(last=False)[0]
             del self._blocks[oldest]
             self._changed.discard(oldest)
@@ -178,29 +181,28 @@ class Announcer:
 
     def _announce_changes(self) -> None:
         changed, self._changed = self._changed, set()
-        self._announce({name: self._medium(name) for name in changed})
+        self._note_absent(self._announce({name: self._medium(name) for name in changed}))
 
     def _retract_all(self) -> None:
         announced = [name for name, block in self._blocks.items() if block.announced_on]
         self._announce(dict.fromkeys(announced))
-        self._changed |= self._blocks.keys() & announced
+        self._changed.update(announced)
 
-    def _announce(self, media: Mapping[str, str | None]) -> None:
-        """Parents are stored before their children, and removed after them."""
+    def _announce(self, media: Mapping[str, str | None]) -> list[str]:
+        """Store parents before their children and remove them after. Return the absent blocks."""
         stored, removed, absent = [], [], []
         for name in sorted(media, key=lambda it: self._blocks[it].serial):
             block, medium = self._blocks[name], media[name]
+            if medium is None:
+                absent.append(name)
             if medium == block.announced_on:
                 continue
             if block.announced_on is not None:
                 removed.append(self._stream.removed(block.description, block.announced_on))
-            if medium is None:
-                absent.append(name)
-            else:
+            if medium is not None:
                 stored.append(self._stream.stored(block.description, medium))
                 self._absent.pop(name, None)
             block.announced_on = medium
-        for name in reversed(absent):
-            self._note_absent(name)
         if stored or removed:
             self._stream.publish(removed[::-1] + stored)
+        return absent

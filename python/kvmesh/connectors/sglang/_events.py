@@ -34,11 +34,15 @@ class Events:
 
     def after_insert(self, tree: Any, node: Any) -> None:
         """Learn the pages up to a node. Only the scheduler's thread may read the tree."""
-        nodes = []
-        while not (tree.is_root(node) or self._announcer.knows(tree.get_last_hash_value(node))):
-            nodes.append(tree.storage_event_metadata(node))
+        path = []
+        while not tree.is_root(node):
+            path.append(node)
             node = tree.get_parent_node_id(node)
-        pages = (page for pages in reversed(nodes) for page in pages.items())
+        # The announcer may have forgotten an ancestor of pages that it knows.
+        while path and self._announcer.knows(tree.get_last_hash_value(path[-1])):
+            path.pop()
+        nodes = [tree.storage_event_metadata(it) for it in reversed(path)]
+        pages = (page for pages in nodes for page in pages.items())
         self._announcer.describe(lambda: ((key, msgspec.msgpack.encode(it)) for key, it in pages))
 
     def after_clear(self) -> None:

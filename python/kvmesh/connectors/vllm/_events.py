@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import msgspec
@@ -45,11 +46,8 @@ class Events:
     def _descriptions(self, request: Request, prefix: str) -> Iterator[tuple[str, bytes]]:
         names = Names(prefix, _internals.block_hashes(request, []), self._engine.hash_tokens)
         size = self._engine.tables[self._table].block_tokens
-        unknown = {
-            at: name
-            for at in range(names.tokens // size)
-            if not self._announcer.knows(name := names.at((at + 1) * size))
-        }
+        blocks = ((at, names.at((at + 1) * size)) for at in range(names.tokens // size))
+        unknown = dict(dropwhile(lambda it: self._announcer.knows(it[1]), blocks))
         if not unknown:
             return
         whole = self._engine.stored_event(request, self._table, max(unknown) + 1)
