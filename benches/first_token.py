@@ -122,6 +122,10 @@ def report(results: dict[str, Figures], lengths: list[int]) -> str:
     def ratios(first: list[float], second: list[float]) -> list[float]:
         return [ours / theirs for ours, theirs in zip(first, second, strict=True)]
 
+    def beyond_resident(way: str) -> list[float]:
+        pairs = zip(times(way, "warm"), times(way, "resident"), strict=True)
+        return [warm - resident for warm, resident in pairs]
+
     rows = {}
     if "none" in results:
         rows["Computed again"] = [f"{it:,.0f}" for it in times("none", "cold")]
@@ -131,6 +135,9 @@ def report(results: dict[str, Figures], lengths: list[int]) -> str:
     if {"kvmesh", "mooncake"} <= results.keys():
         shares = ratios(times("kvmesh", "warm"), times("mooncake", "warm"))
         rows["kvmesh / Mooncake"] = [f"{it:.2f}" for it in shares]
+    if {"kvmesh", "offload"} <= results.keys():
+        shares = ratios(beyond_resident("kvmesh"), beyond_resident("offload"))
+        rows["Time beyond a hit in GPU memory, kvmesh / offload"] = [f"{it:.2f}" for it in shares]
     for way in pools if "none" in results else ():
         costs = ratios(times(way, "cold"), times("none", "cold"))
         rows[f"Cold prefill while saving: {WAYS[way]}"] = [f"{it - 1:+.1%}" for it in costs]
