@@ -175,7 +175,10 @@ impl Leader {
     }
 
     pub fn take_answers(&mut self, catalog: &Catalog) -> Vec<Answer> {
-        self.parts.watches.answer(catalog, self.cluster, &mut self.output);
+        // A cursor cannot point into an open entry, so its changes would be sent twice.
+        if !self.output.has_open_entry() {
+            self.parts.watches.answer(catalog, self.cluster, &mut self.output);
+        }
         self.output.take_answers()
     }
 

@@ -63,9 +63,13 @@ impl Output {
         }
     }
 
+    pub fn has_open_entry(&self) -> bool {
+        !self.records.is_empty()
+    }
+
     /// Closes the open entry, if there is one.
     fn close_entry(&mut self, catalog: &mut Catalog) {
-        if !self.records.is_empty() {
+        if self.has_open_entry() {
             self.entries.push_back(self.records.take(catalog.version()));
             catalog.backlog_mut().end_entry();
         }

@@ -164,7 +164,7 @@ impl State {
         self.leader.as_mut()?.take_entry(&mut self.catalog)
     }
 
-    /// The answers decided since the last call. Take the entries first.
+    /// The answers decided since the last call. Watches wait until the entries are taken.
     pub fn take_answers(&mut self) -> Vec<Answer> {
         self.leader.as_mut().map(|it| it.take_answers(&self.catalog)).unwrap_or_default()
     }

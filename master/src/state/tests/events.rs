@@ -208,3 +208,19 @@ fn a_watch_waits_for_changes_that_it_wants() {
         assert_eq!(cluster.deliver().iter().any(|it| it.request_id == request_id), is_answered);
     }
 }
+
+#[test]
+fn a_change_is_sent_once_even_if_answers_are_taken_before_its_entry() {
+    let (mut cluster, key) = (Cluster::of(&[MIB]), keys("k", 0..1));
+    cluster.put(&key, BLOCK);
+    let mut watcher = Watcher::start(&mut cluster, None, None);
+    watcher.catch_up(&mut cluster);
+    watcher.watch.cursor.iter_mut().for_each(|cursor| cursor.more = true);
+    let clear =
+        Request::ChangeNamespace(NAMESPACE.into(), NamespaceChange::Clear(cluster.write_id()));
+    let [clear_id, watch_id] = [(); 2].map(|()| cluster.next_serial());
+    cluster.leader.handle(clear_id, &clear, cluster.now);
+    cluster.leader.handle(watch_id, &Request::Watch(watcher.watch.clone()), cluster.now);
+    assert!(cluster.leader.take_answers().iter().all(|it| it.request_id != watch_id));
+    assert!(cluster.deliver().iter().any(|it| it.request_id == watch_id));
+}
