@@ -266,10 +266,10 @@ def test_other_requests_run_while_a_lookup_waits_for_the_master(serve, pool, mod
     assert waiting.result() == warm
 
 
-def test_a_failed_layer_wise_load_fails_only_its_request(serve, pool, model):
-    server = serve(layer_wise, model)
-    compute_and_save(server)
-    pool.kill_store()
+def test_a_failed_layer_wise_load_fails_only_its_request(serve, model):
+    # A dead store's pages would be misses. These are hits, on a path that cannot reach host memory.
+    writer, server = serve(layer_wise, model), serve(layer_wise, model, transport="nvlink")
+    compute_and_save(writer)
     response = server.request("generate", input_ids=PROMPT)
     assert "External KV cache load failed" in response.text
     assert len(server.generate(prompt(1)).tokens) == 8
