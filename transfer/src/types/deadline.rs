@@ -115,6 +115,7 @@ impl<'a> Deadline<'a> {
     }
 
     /// [`Self::lock`] for a holder that works on this host alone, so that waiting is no stall.
+    #[cfg(feature = "rdma")]
     pub fn lock_local<'m, T>(&self, mutex: &'m Mutex<T>) -> Result<MutexGuard<'m, T>> {
         Self::poll_lock(mutex, || self.check().map(|()| self.note_progress()))
     }
