@@ -176,7 +176,7 @@ fn keys_move_between_tiers_and_return_with_their_disk() {
         it.known.iter().filter(|replica| replica.0 == key).map(|replica| replica.2).collect()
     };
     put_all(&client, &keys[..18], 50_000, &PutOptions::default());
-    follower.until("a demotion", |it| tiers(it, &keys[0]).contains(&Tier::Disk));
+    follower.until("a demotion", |it| it.known.iter().any(|replica| replica.2 == Tier::Disk));
     keys[18..].chunks(1).for_each(|key| put_all(&client, key, 50_000, &PutOptions::default()));
     follower.agree(&client, &keys);
     let cold = keys.iter().find(|key| tiers(&follower, key) == [Tier::Disk]).unwrap();
