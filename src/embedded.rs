@@ -50,14 +50,16 @@ impl LocalCluster {
         Self::start_with(memory, &ClientOptions::default())
     }
 
-    /// Starts a cluster that has `memory` bytes, with the token and host name of `options`.
+    /// Starts a cluster that has `memory` bytes, with the token, certificates and host name of `options`.
     pub fn start_with(memory: u64, options: &ClientOptions) -> Result<Self> {
         let mut config = MasterConfig::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into());
         (config.trust, config.busy_poll) = (options.trust.clone(), options.busy_poll);
+        config.tls = options.tls.clone();
         let master = Master::start(config).map_err(cannot_start)?;
         let address = master.address();
         let mut config = StoreConfig::new(address.clone().into(), memory);
         (config.trust, config.host) = (options.trust.clone(), options.host.clone());
+        config.tls = options.tls.clone();
         let store = Store::start(config).map_err(cannot_start)?;
         store.wait_until_joined(options.timeout).map_err(cannot_start)?;
         Ok(Self { address, servers: Some((store, master)), fork: ForkGuard::new() })

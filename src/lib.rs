@@ -26,17 +26,18 @@ mod embedded;
 pub use embedded::{LocalCluster, connect_lending};
 pub use kvmesh_client::{
     Admin, AsyncClient, AwayStoreStatus, BadLink, CallMetrics, Change, Client, ClientOptions,
-    ClusterStatus, DEFAULT_MASTER, Encoding, Error, ErrorKind, Event, FailingDisk, Fetched, Get,
-    Listed, Lookup, MasterRole, MasterStatus, Metrics, NamespaceStatus, ObjectInfo, ObjectStatus,
-    Put, PutOptions, ReplicaInfo, Result, Source, Status, StoreState, StoreStatus, Stored, Target,
-    TierUsage, TransportBytes, Watch, WatchOptions,
+    ClusterStatus, Credential, CredentialOptions, DEFAULT_MASTER, Encoding, Error, ErrorKind,
+    Event, FailingDisk, Fetched, Get, Listed, Lookup, MasterRole, MasterStatus, Metrics,
+    NamespaceStatus, ObjectInfo, ObjectStatus, PrefixStatus, Put, PutOptions, ReplicaInfo, Result,
+    Source, Status, StoreState, StoreStatus, Stored, Target, TierUsage, TransportBytes, Watch,
+    WatchOptions,
 };
 pub use kvmesh_protocol::{Absence, LinkFault, MasterId, Pin, StoreId, Tier};
 #[cfg(feature = "embedded")]
 pub use kvmesh_store::{Store, StoreConfig, StoreError};
 pub use kvmesh_transfer as transfer;
 pub use kvmesh_transfer::{Cancel, Memory, Transport, Transports};
-pub use kvmesh_wire::{Address, Addresses, ClusterId, Size, Token, Trust};
+pub use kvmesh_wire::{Address, Addresses, ClusterId, Size, TlsOptions, Token, Trust};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

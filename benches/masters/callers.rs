@@ -94,8 +94,8 @@ async fn join(client: MasterClient, bytes: u64) {
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {
         let greeter = Greeter::new(Trust::default(), Role::Engine, incarnation);
-        while let Ok((mut stream, _)) = listener.accept().await {
-            _ = greeter.answer_async(&mut stream).await;
+        while let Ok((stream, _)) = listener.accept().await {
+            _ = greeter.accept(stream).await;
         }
     });
     let join = Join {

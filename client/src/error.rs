@@ -25,7 +25,7 @@ pub enum ErrorKind {
     Held,
     /// No master is serving.
     Unavailable,
-    /// A peer has another token or an incompatible version.
+    /// The credential does not allow it, or a peer has another token, certificate or version.
     Denied,
     /// The bytes could not be moved to or from any suitable store.
     Transfer,
@@ -85,6 +85,7 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         let kind = match refusal {
             Refusal::Invalid(_) => ErrorKind::Invalid,
+            Refusal::Denied(_) => ErrorKind::Denied,
             Refusal::Busy(_) | Refusal::EpochEnded => ErrorKind::Busy,
             Refusal::UnknownStore | Refusal::StoreRemoved => ErrorKind::Protocol,
         };

@@ -19,9 +19,9 @@ pub use api::{Admin, AsyncClient, Client, Watch, WatchOptions};
 pub use buffer::{Source, Target};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{
-    AwayStoreStatus, BadLink, Change, ClusterStatus, Event, FailingDisk, Listed, MasterRole,
-    MasterStatus, NamespaceStatus, ObjectInfo, ObjectStatus, ReplicaInfo, Status, StoreState,
-    StoreStatus, TierUsage,
+    AwayStoreStatus, BadLink, Change, ClusterStatus, Credential, CredentialOptions, Event,
+    FailingDisk, Listed, MasterRole, MasterStatus, NamespaceStatus, ObjectInfo, ObjectStatus,
+    PrefixStatus, ReplicaInfo, Status, StoreState, StoreStatus, TierUsage,
 };
 pub use metrics::{CallMetrics, Metrics, TransportBytes};
 pub use ops::get::{Fetched, Get};

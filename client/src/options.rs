@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use kvmesh_protocol::DEFAULT_NAMESPACE;
-use kvmesh_protocol::wire::{Addresses, Token, Trust, host_name, parse_duration, parse_switch};
+use kvmesh_protocol::wire::{
+    Addresses, TlsOptions, Token, Trust, host_name, parse_duration, parse_switch,
+};
 use kvmesh_transfer::{SocketDir, Transports};
 
 use crate::{Error, ErrorKind, Result};
@@ -20,8 +22,10 @@ pub struct ClientOptions {
     pub masters: Addresses,
     /// The namespace of its keys. `KVMESH_NAMESPACE`.
     pub namespace: String,
-    /// The cluster token. `KVMESH_TOKEN`, `KVMESH_TOKEN_FILE` and `KVMESH_INSECURE`.
+    /// The cluster token or a credential. `KVMESH_TOKEN`, `KVMESH_TOKEN_FILE` and `KVMESH_INSECURE`.
     pub trust: Trust,
+    /// The certificates that encrypt its TCP connections. `KVMESH_TLS_*`.
+    pub tls: TlsOptions,
     /// The transports that it may use. `KVMESH_TRANSPORT`.
     pub transports: Transports,
     /// The host whose stores get first copies and are read from first. `KVMESH_HOST`. By default
@@ -46,6 +50,7 @@ impl Default for ClientOptions {
             masters: DEFAULT_MASTER.parse().expect("a valid address"),
             namespace: DEFAULT_NAMESPACE.to_owned(),
             trust: Trust::default(),
+            tls: TlsOptions::default(),
             transports: Transports::default(),
             host: SocketDir::from_env().and_then(|it| it.host()).unwrap_or_else(host_name),
             timeout: Duration::from_secs(30),
@@ -66,7 +71,14 @@ impl ClientOptions {
             None => variable("KVMESH_TOKEN_FILE", |path| Token::read(path.as_ref()))?,
         };
         let insecure = variable("KVMESH_INSECURE", parse_switch)?.unwrap_or(false);
+        let mut tls = TlsOptions::default();
+        tls.cert = variable("KVMESH_TLS_CERT", str::parse)?;
+        tls.key = variable("KVMESH_TLS_KEY", str::parse)?;
+        tls.ca = variable("KVMESH_TLS_CA", str::parse)?;
+        tls.name = variable("KVMESH_TLS_NAME", str::parse)?;
+        tls.optional = variable("KVMESH_TLS_OPTIONAL", parse_switch)?.unwrap_or(false);
         Ok(Self {
+            tls,
             masters: variable("KVMESH_MASTER", str::parse)?.unwrap_or(defaults.masters),
             namespace: variable("KVMESH_NAMESPACE", str::parse)?.unwrap_or(defaults.namespace),
             trust: Trust { token, insecure },

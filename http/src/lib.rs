@@ -1,18 +1,23 @@
 //! The HTTP server on which masters and stores offer metrics and health checks. This crate is
 //! internal to kvmesh.
 
+mod guard;
+mod listener;
 pub mod metrics;
 
 use std::io;
-use std::net::SocketAddr;
 use std::thread::{self, JoinHandle};
 
 use axum::Router;
-use kvmesh_wire::admission::{Listener, PendingStream, Policy};
+use axum::middleware::from_fn_with_state;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
-/// A server on a thread of its own, so that HTTP callers, who prove no token, cannot take time from
+use self::guard::Peer;
+pub use self::guard::{Guard, Viewer};
+use self::listener::HttpListener;
+
+/// A server on a thread of its own, so that HTTP callers, who need prove no token, cannot take time from
 /// the cluster's work. Dropping it closes the port.
 pub struct HttpServer {
     stop: Option<oneshot::Sender<()>>,
@@ -21,7 +26,11 @@ pub struct HttpServer {
 
 impl HttpServer {
     /// Serves `routes` on `listener`.
-    pub fn start(listener: std::net::TcpListener, routes: Router) -> io::Result<Self> {
+    pub fn start(
+        listener: std::net::TcpListener,
+        routes: Router,
+        guard: Guard,
+    ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (stop, stopped) = oneshot::channel();
         let (started, outcome) = std::sync::mpsc::channel();
@@ -30,7 +39,9 @@ impl HttpServer {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(async {
                 let listener = TcpListener::from_std(listener)?;
-                let listener = BoundedListener(Listener::new(listener, Policy::HTTP));
+                let listener = HttpListener::start(listener, guard.tls.clone())?;
+                let routes = routes.layer(from_fn_with_state(guard, guard::check));
+                let routes = routes.into_make_service_with_connect_info::<Peer>();
                 tokio::spawn(axum::serve(listener, routes).into_future());
                 _ = started.send(());
                 _ = stopped.await;
@@ -50,21 +61,5 @@ impl Drop for HttpServer {
     fn drop(&mut self) {
         self.stop = None;
         _ = self.thread.take().map(JoinHandle::join);
-    }
-}
-
-/// Keeps idle HTTP connections from using up the descriptors that clients need.
-struct BoundedListener(Listener);
-
-impl axum::serve::Listener for BoundedListener {
-    type Io = PendingStream;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (PendingStream, SocketAddr) {
-        self.0.accept().await
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
     }
 }

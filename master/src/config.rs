@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use kvmesh_protocol::wire::{Address, Trust};
+use kvmesh_protocol::wire::{Address, TlsOptions, Trust};
 use kvmesh_protocol::{MasterId, Member};
 
 use crate::{MasterError, Settings};
@@ -43,6 +43,14 @@ pub struct MasterConfig {
     pub http: Option<Address>,
     /// The cluster token, and whether it may listen beyond loopback without one.
     pub trust: Trust,
+    /// The certificates that encrypt its connections.
+    pub tls: TlsOptions,
+    /// Whether HTTP callers need TLS, except for the health checks.
+    pub http_tls: bool,
+    /// Whether they need a credential or the token, with the same exception.
+    pub http_auth: bool,
+    /// The names of the transports that no store may offer.
+    pub forbidden_transports: Vec<String>,
     /// Whether it busy-polls for 0.25 ms after a reply when it expects the next request at once.
     pub busy_poll: bool,
     /// Timeouts, policies and the cluster version cap.
@@ -68,6 +76,10 @@ impl MasterConfig {
             data_dir: None,
             http: None,
             trust: Trust::default(),
+            tls: TlsOptions::default(),
+            http_tls: false,
+            http_auth: false,
+            forbidden_transports: Vec::new(),
             busy_poll: true,
             settings: Settings::default(),
             snapshot_after_bytes: 64 << 20,
@@ -99,6 +111,11 @@ impl MasterConfig {
 
     pub(crate) fn check(&self) -> Result<(), MasterError> {
         let refuse = |problem: String| Err(MasterError::Config(problem));
+        if let Some(id) = self.trust.credential() {
+            return refuse(format!(
+                "denied: credential {id} may not run a master; give it the cluster token"
+            ));
+        }
         let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
         for Member { id, address } in &self.peers {
             if !ids.insert(*id) {

@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use actix::Addr;
-use kvmesh_protocol::wire::{Address, Trust};
+use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::tls::Tls;
+use kvmesh_protocol::wire::{Address, Incarnation, Trust};
 use parking_lot::Mutex;
 
 use crate::server::{self, Server, Stop};
@@ -28,6 +30,13 @@ impl Master {
     /// does not wait for other masters. It needs no async runtime and installs no signal handler.
     pub fn start(mut config: MasterConfig) -> Result<Self, MasterError> {
         config.check()?;
+        let tls = Tls::load(&config.tls).map_err(|error| MasterError::Config(error.to_string()))?;
+        let greeter = Greeter {
+            tls,
+            ..Greeter::new(config.trust.clone(), Role::Master, Incarnation::mint())
+        };
+        let guard =
+            crate::http::guard(&config, &greeter).map_err(|it| MasterError::Config(it.into()))?;
         let (listener, address) = listen(&config.listen, &config.trust)?;
         config.listen = address.clone();
         let http = config.http.as_ref().map(|http| listen(http, &config.trust)).transpose()?;
@@ -37,14 +46,14 @@ impl Master {
         let serve = {
             let failure = failure.clone();
             move || {
-                let (mut http, trust) = (None, config.trust.clone());
+                let (mut http, own) = (None, greeter.clone());
                 let on_start = |server: Addr<Server>| {
-                    let start = |listener| crate::http::serve(listener, server.clone(), trust);
+                    let start = |listener| crate::http::serve(listener, server.clone(), own, guard);
                     http = http_listener.map(start).transpose()?;
                     _ = started.send(server);
                     Ok(())
                 };
-                if let Err(error) = server::run(config, listener, on_start) {
+                if let Err(error) = server::run(config, greeter, listener, on_start) {
                     failure.get_or_init(|| error);
                 }
             }

@@ -11,7 +11,7 @@ const OPERATIONS: [&str; 6] = ["reserve", "commit", "edit", "locate", "confirm",
 /// a ping, so they have none.
 pub(crate) fn operation(request: &Request) -> Option<usize> {
     match request {
-        Request::View | Request::Poll(_) | Request::Watch(_) => None,
+        Request::View | Request::Poll(_) | Request::Watch(_) | Request::Policy(_) => None,
         Request::Reserve(_) | Request::ReservePacked(..) => Some(0),
         Request::Commit(_) => Some(1),
         Request::Edit(_) => Some(2),

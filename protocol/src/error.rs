@@ -23,6 +23,9 @@ pub enum Refusal {
     /// An operator removed the store. It stops.
     #[error("this store was removed from the cluster")]
     StoreRemoved,
+    /// The caller's credential does not allow it. The text says what was denied.
+    #[error("{0}")]
+    Denied(String),
 }
 
 /// The space that eviction may not take, and so the only space that can refuse a put.

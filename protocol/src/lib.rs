@@ -19,6 +19,7 @@ mod place;
 mod read;
 mod status;
 mod store;
+mod team;
 mod watch;
 mod write;
 
@@ -34,5 +35,6 @@ pub use place::*;
 pub use read::*;
 pub use status::*;
 pub use store::*;
+pub use team::*;
 pub use watch::*;
 pub use write::*;

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use kvmesh_wire::credential::CredentialId;
 use kvmesh_wire::{ClusterId, Epoch};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Absence, Changes, CheckDisk, Commit, Confirm, EditKeys, Edited, HoldId, Join, Joined,
-    KeepEpoch, Keys, LinkReport, List, Locate, Located, MasterId, Member, MemberChange,
-    NamespaceChange, NamespaceStatus, ObjectInfo, Order, Page, Poll, Refusal, Rehold, Reserve,
-    Reserved, Return, Status, StoreChange, StoreId, Traffic, Watch,
+    Absence, AskPolicy, Changes, CheckDisk, Commit, Confirm, Credential, EditKeys, Edited, HoldId,
+    Join, Joined, KeepEpoch, Keys, LinkReport, List, Locate, Located, MasterId, Member,
+    MemberChange, NamespaceChange, NamespaceStatus, ObjectInfo, Order, Page, Poll, PrefixChange,
+    PrefixStatus, Refusal, Rehold, Reserve, Reserved, Return, Status, StoreChange, StoreId,
+    StorePolicy, Traffic, Watch, is_within,
 };
 
 /// What a client or store asks. Any request may be sent twice, to the same master or another.
@@ -87,6 +89,21 @@ pub enum Request {
     /// [`Request::Reserve`] with the size of each object's value. One whose own size is smaller is
     /// packed bf16. Below cluster version 3 it is refused as invalid.
     ReservePacked(Reserve, Vec<u64>),
+    /// Adds a credential, or restores it from a backup. Answered by [`Response::Done`].
+    SetCredential(Credential),
+    /// Answered by [`Response::Done`], also when it was revoked before.
+    RevokeCredential(CredentialId),
+    /// Answered by [`Response::Credentials`].
+    Credentials {
+        /// Whether to include their keys, for a backup.
+        with_keys: bool,
+    },
+    /// Answered by [`Response::Prefixes`].
+    Prefixes,
+    /// Answered by [`Response::Count`] for a clear, else by [`Response::Done`].
+    ChangePrefix(String, PrefixChange),
+    /// Answered by [`Response::Policy`] or [`Response::Done`].
+    Policy(AskPolicy),
 }
 
 impl Request {
@@ -152,6 +169,24 @@ pub enum Response {
     Orders(Vec<Order>),
     /// What a watcher has yet to hear.
     Changes(Box<Changes>),
+    /// All credentials, by id.
+    Credentials(Vec<Credential>),
+    /// The prefixes that have a quota, a credential or dedicated stores, by name.
+    Prefixes(Vec<PrefixStatus>),
+    /// Whom a store admits.
+    Policy(Box<StorePolicy>),
+}
+
+impl Response {
+    /// Leaves out of a listing what could name a team other than the one with `prefix`.
+    pub fn restrict_to(&mut self, prefix: &str) {
+        match self {
+            Self::Status(status) => status.restrict_to(prefix),
+            Self::Namespaces(all) => all.retain(|it| is_within(&it.name, prefix)),
+            Self::Prefixes(all) => all.retain(|it| is_within(&it.prefix, prefix)),
+            _ => {}
+        }
+    }
 }
 
 /// A frame to a master.

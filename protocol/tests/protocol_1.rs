@@ -31,6 +31,7 @@ fn messages_keep_the_bytes_of_protocol_1() {
         .check::<Refusal>("Refusal")
         .check::<Report>("Report")
         .check::<Shortage>("Shortage")
+        .check::<PrefixChange>("PrefixChange")
         .check::<StoreChange>("StoreChange")
         .check::<StoreState>("StoreState")
         .check::<Tier>("Tier")

@@ -20,19 +20,25 @@ class EngineSettings(TypedDict, total=False):
     token: str | None
     token_file: str | PathLike[str] | None
     insecure: bool | str | None
+    tls_cert: str | PathLike[str] | None
+    tls_key: str | PathLike[str] | None
+    tls_ca: str | PathLike[str] | None
+    tls_name: str | None
+    tls_optional: bool | str | None
     transport: str | Sequence[str] | None
     timeout: Duration | None
     advertise: str | None
 
 
 class Settings(EngineSettings, total=False):
-    """What a client takes. `listen`, `advertise` and `memory_dir` concern what it lends."""
+    """What a client takes. `listen`, `advertise`, `memory_dir` and `team` concern what it lends."""
 
     namespace: str | None
     host: str | None
     hold: Duration | None
     listen: str | None
     memory_dir: str | PathLike[str] | None
+    team: str | None
 
 
 def text(value: object) -> str:

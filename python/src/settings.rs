@@ -21,6 +21,7 @@ pub struct Settings {
     pub client: ClientOptions,
     pub memory: u64,
     memory_dir: Option<PathBuf>,
+    team: Option<String>,
     listen: Option<Address>,
     advertise: Option<Address>,
 }
@@ -29,8 +30,9 @@ impl Settings {
     pub fn parse(given: HashMap<String, String>) -> PyResult<Self> {
         logs::start();
         let client = ClientOptions::from_env().map_err(from_store)?;
+        let team = std::env::var("KVMESH_TEAM").ok().filter(|team| !team.is_empty());
         let mut settings =
-            Self { client, memory: 0, memory_dir: None, listen: None, advertise: None };
+            Self { client, memory: 0, memory_dir: None, team, listen: None, advertise: None };
         for (field, text) in given {
             settings.set(&field, &text)?;
         }
@@ -45,6 +47,12 @@ impl Settings {
             "token" => client.trust.token = Token::new(text),
             "token_file" => client.trust.token = Some(named(field, Token::read(text.as_ref()))?),
             "insecure" => client.trust.insecure = switch(field, text)?,
+            "tls_cert" => client.tls.cert = Some(text.into()),
+            "tls_key" => client.tls.key = Some(text.into()),
+            "tls_ca" => client.tls.ca = Some(text.into()),
+            "tls_name" => client.tls.name = Some(text.to_owned()),
+            "tls_optional" => client.tls.optional = switch(field, text)?,
+            "team" => self.team = Some(text.to_owned()),
             "transport" => client.transports = named(field, text.parse())?,
             "host" => client.host = text.to_owned(),
             "timeout" => client.timeout = duration(field, text)?,
@@ -67,6 +75,7 @@ impl Settings {
         let mut store = StoreConfig::new(client.masters, self.memory);
         (store.trust, store.transports, store.host) =
             (client.trust, client.transports, client.host);
+        (store.tls, store.team) = (client.tls, self.team.clone());
         store.memory_dir = self.memory_dir.clone();
         store.listen = self.listen.clone().unwrap_or(store.listen);
         store.advertise = self.advertise.clone();
@@ -77,6 +86,7 @@ impl Settings {
         let mut engine = EngineConfig::default();
         (engine.listen, engine.advertise) = (self.listen, self.advertise);
         (engine.trust, engine.transports) = (self.client.trust, self.client.transports);
+        engine.tls = self.client.tls;
         engine
     }
 }

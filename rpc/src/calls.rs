@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvmesh_protocol::{Call, Poll, Refusal, Reply, Request, Response, View, Watch};
+use kvmesh_protocol::{AskPolicy, Call, Poll, Refusal, Reply, Request, Response, View, Watch};
 use kvmesh_wire::{codec, frame};
 
 use crate::error::{Answer, RpcError};
@@ -246,6 +246,7 @@ fn long_poll_wait(request: &Request) -> Option<Duration> {
     match request {
         Request::Poll(poll) if poll.reports.is_empty() => Some(Poll::LONGEST_WAIT),
         Request::Watch(_) => Some(Watch::LONGEST_WAIT),
+        Request::Policy(AskPolicy { known: Some(_), .. }) => Some(AskPolicy::LONGEST_WAIT),
         _ => None,
     }
 }

@@ -36,6 +36,7 @@ impl MasterClient {
         incarnation: Incarnation,
         options: Options,
     ) -> io::Result<Self> {
+        let tls = options.tls.clone();
         let connection = Arc::new(Connection::new(options)?);
         #[allow(
             deprecated,
@@ -43,7 +44,7 @@ impl MasterClient {
         )]
         let epoll = AsyncFd::with_interest(connection.epoll.clone(), Interest::READABLE)?;
         let (publish_term, term) = watch::channel(None);
-        let greeter = Greeter::new(trust, Role::Client, incarnation);
+        let greeter = Greeter { tls, ..Greeter::new(trust, Role::Client, incarnation) };
         actix::spawn(Driver::new(connection.clone(), masters, greeter, publish_term).run(epoll));
         Ok(Self { connection, term })
     }

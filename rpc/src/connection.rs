@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use kvmesh_protocol::Request;
 use kvmesh_wire::frame::Splitter;
+use kvmesh_wire::stream::Stream;
+use kvmesh_wire::tls::{Session, Tls};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -36,9 +38,11 @@ const READS_PER_TURN: usize = 16;
 /// The events that always wake the background task.
 const BASE_INTEREST: EventFlags = EventFlags::RDHUP.union(EventFlags::ET);
 
-/// The ways to shorten a blocking call. By default none is used.
-#[derive(Clone, Copy, Debug, Default)]
+/// Encryption, and the ways to shorten a blocking call. By default none is used.
+#[derive(Clone, Debug, Default)]
 pub struct Options {
+    /// What connections are encrypted with.
+    pub tls: Option<Tls>,
     /// Callers use the socket on their own threads. Otherwise the background task does all I/O.
     pub direct_calls: bool,
     /// A caller that reads the socket busy-polls it briefly before it sleeps.
@@ -77,7 +81,9 @@ struct State {
 
 struct Socket {
     stream: Arc<TcpStream>,
-    /// Room for one read.
+    tls: Option<Session>,
+    /// Room for one read. It exceeds what TLS decrypts at a time, so no answer stays behind there,
+    /// unseen by `poll`.
     scratch: Box<[u8]>,
     /// The start of a frame whose end has yet to arrive.
     received: BytesMut,
@@ -221,14 +227,16 @@ impl Connection {
     }
 
     /// Switches to `stream`, a non-blocking connection to a leader that speaks protocol `version`.
-    pub fn replace_socket(&self, stream: TcpStream, version: u16) {
+    pub fn replace_socket(&self, stream: Stream<TcpStream>, version: u16) {
+        let Stream { socket: stream, tls } = stream;
         self.update(|state| {
             state.close_socket(&self.epoll);
             state.calls.disconnect();
             if epoll::add(&self.epoll, &stream, EventData::new_u64(0), BASE_INTEREST).is_ok() {
                 let (stream, scratch) = (Arc::new(stream), vec![0; READ_BYTES].into());
                 let received = BytesMut::new();
-                state.socket = Some(Socket { stream, scratch, received, interest: BASE_INTEREST });
+                state.socket =
+                    Some(Socket { stream, tls, scratch, received, interest: BASE_INTEREST });
                 state.calls.connect(version, Instant::now());
                 state.needs_reader = true;
             }
@@ -249,9 +257,13 @@ impl Connection {
 impl State {
     /// Writes as much as the socket takes.
     fn write(&mut self) {
-        let Some(socket) = &self.socket else { return };
-        while !self.calls.unsent().is_empty() {
-            match (&*socket.stream).write(self.calls.unsent()) {
+        let Some(Socket { stream, tls, .. }) = &mut self.socket else { return };
+        while let unsent @ [_, ..] = self.calls.unsent() {
+            let written = match tls {
+                Some(session) => session.write(&mut &**stream, unsent),
+                None => (&**stream).write(unsent),
+            };
+            match written {
                 Ok(bytes @ 1..) => self.calls.note_sent(bytes),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 _ => self.calls.disconnect(),
@@ -261,8 +273,14 @@ impl State {
 
     /// Reads once, and returns whether there may be more.
     fn read(&mut self) -> bool {
-        let Some(Socket { stream, scratch, received, .. }) = &mut self.socket else { return false };
-        let outcome = (&**stream).read(scratch).and_then(|bytes| {
+        let Some(Socket { stream, tls, scratch, received, .. }) = &mut self.socket else {
+            return false;
+        };
+        let read = match tls {
+            Some(session) => session.read(&mut &**stream, scratch),
+            None => (&**stream).read(scratch),
+        };
+        let outcome = read.and_then(|bytes| {
             received.extend_from_slice(&scratch[..bytes]);
             let now = Instant::now();
             while let Some(frame) = Splitter.decode(received)? {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use futures_util::{Stream, stream};
+use futures_util::stream;
 use kvmesh_protocol::{Call, Reply, Request, Response, View};
 use kvmesh_wire::frame::{self, Splitter};
-use kvmesh_wire::handshake::{Greeter, HandshakeError, Role};
+use kvmesh_wire::handshake::{Callee, Greeter, HandshakeError, Role};
 use kvmesh_wire::relay::{RELAY_VERSION, Relay, Relayed};
+use kvmesh_wire::stream::Stream;
 use kvmesh_wire::{Address, codec, resolver};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,7 +33,7 @@ const SLOWEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A connection to a master, after the handshake.
 pub(crate) struct Dialled {
-    pub stream: TcpStream,
+    pub stream: Stream<TcpStream>,
     /// The protocol version that was agreed.
     pub version: u16,
 }
@@ -44,6 +45,8 @@ pub(crate) enum ProbeResult {
     Follower(View, bool),
     Unreachable(String),
     Denied(String),
+    /// The master does not have our credential, which it may yet hear of.
+    UnknownCredential(String),
 }
 
 /// The pause before the next attempt. It grows with the outage, so that it adds little to it, and is
@@ -60,7 +63,7 @@ pub(crate) fn probe(
     address: Address,
     greeter: Greeter,
     least_pause: Duration,
-) -> impl Stream<Item = (Address, ProbeResult)> {
+) -> impl stream::Stream<Item = (Address, ProbeResult)> {
     let began = Instant::now();
     stream::unfold((None, 0u32), move |(open, attempts)| {
         let (address, greeter) = (address.clone(), greeter.clone());
@@ -71,13 +74,18 @@ pub(crate) fn probe(
             let asked = attempt(async {
                 match open {
                     Some(dialled) => ask(dialled).await,
-                    None => ask(greet(connect(&address).await?, &greeter).await?).await,
+                    None => ask(greet(connect(&address).await?, &address, &greeter).await?).await,
                 }
             });
             let (result, open) = match asked.await {
                 Ok((view, dialled)) if view.serving => (ProbeResult::Leader(view, dialled), None),
                 Ok((view, dialled)) => {
                     (ProbeResult::Follower(view, dialled.version >= RELAY_VERSION), Some(dialled))
+                }
+                Err(ProbeResult::UnknownCredential(why))
+                    if began.elapsed() >= HandshakeError::MAY_PASS_FOR =>
+                {
+                    (ProbeResult::Denied(why), None)
                 }
                 Err(result) => (result, None),
             };
@@ -86,15 +94,19 @@ pub(crate) fn probe(
     })
 }
 
-/// One attempt to reach the leader through `follower`. The follower only copies bytes, so we shake
+/// One attempt to reach `leader` through `follower`. The follower only copies bytes, so we shake
 /// hands with the leader itself.
-pub(crate) async fn through(follower: &Address, greeter: &Greeter) -> Option<(View, Dialled)> {
+pub(crate) async fn through(
+    follower: &Address,
+    leader: &Address,
+    greeter: &Greeter,
+) -> Option<(View, Dialled)> {
     let relayed = attempt(async {
         let relay = Greeter { role: Role::Relay, ..greeter.clone() };
-        let mut dialled = greet(connect(follower).await?, &relay).await?;
+        let mut dialled = greet(connect(follower).await?, follower, &relay).await?;
         let answer: Relayed = exchange(&mut dialled, &Relay::ToLeader).await?;
         answer.map_err(ProbeResult::Unreachable)?;
-        ask(greet(dialled.stream, greeter).await?).await
+        ask(greet(dialled.stream.socket, leader, greeter).await?).await
     });
     relayed.await.ok().filter(|(view, _)| view.serving)
 }
@@ -141,13 +153,19 @@ async fn connect(address: &Address) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-async fn greet(mut stream: TcpStream, greeter: &Greeter) -> Result<Dialled, ProbeResult> {
-    match greeter.call_async(&mut stream).await {
-        Ok(greeted) if greeted.role == Role::Master => {
+async fn greet(
+    socket: TcpStream,
+    address: &Address,
+    greeter: &Greeter,
+) -> Result<Dialled, ProbeResult> {
+    match greeter.connect(socket, Callee::at(address)).await {
+        Ok((stream, greeted)) if greeted.role == Role::Master => {
             Ok(Dialled { stream, version: greeted.version })
         }
         Ok(_) => Err(ProbeResult::Denied("that is a store; give a master's address".to_owned())),
         Err(HandshakeError::Io(error)) => Err(error.into()),
+        Err(error @ HandshakeError::Redial) => Err(ProbeResult::Unreachable(error.to_string())),
+        Err(error) if error.may_pass() => Err(ProbeResult::UnknownCredential(error.to_string())),
         Err(error) => Err(ProbeResult::Denied(error.to_string())),
     }
 }

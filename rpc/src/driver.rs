@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, LocalBoxStream, SelectAll};
 use futures_util::{FutureExt, StreamExt};
-use kvmesh_protocol::View;
+use kvmesh_protocol::{Member, View};
 use kvmesh_wire::handshake::Greeter;
 use kvmesh_wire::{Address, Addresses, ClusterId};
 use tokio::io::unix::AsyncFd;
@@ -194,7 +194,9 @@ impl Driver {
                 }
                 ProbeFailure::NotLeading
             }
-            ProbeResult::Unreachable(why) => ProbeFailure::Unreachable(why),
+            ProbeResult::Unreachable(why) | ProbeResult::UnknownCredential(why) => {
+                ProbeFailure::Unreachable(why)
+            }
             ProbeResult::Denied(why) => ProbeFailure::Denied(why),
         };
         self.probed.insert(address, Some(failure));
@@ -205,9 +207,8 @@ impl Driver {
 
     /// Asks `follower` to relay, if it has a leader that we have not reached in a while.
     fn relay_if_due(&mut self, follower: &Address, view: &View) {
-        if view.leader.is_none_or(|leader| leader == view.id) {
-            return;
-        }
+        let is_leader = |member: &&Member| Some(member.id) == view.leader && member.id != view.id;
+        let Some(leader) = view.members.iter().find(is_leader) else { return };
         self.named_since.take_if(|(term, _)| *term < view.term);
         let (_, since) = *self.named_since.get_or_insert((view.term, Instant::now()));
         if since.elapsed() >= RELAY_AFTER
@@ -215,8 +216,9 @@ impl Driver {
             && self.should_follow(view)
         {
             let (follower, greeter) = (follower.clone(), self.greeter.clone());
+            let leader = leader.address.clone();
             let attempt = async move {
-                let (view, dialled) = through(&follower, &greeter).await?;
+                let (view, dialled) = through(&follower, &leader, &greeter).await?;
                 Some((follower, view, dialled))
             };
             self.relay_attempt.push(attempt.boxed_local());

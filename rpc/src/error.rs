@@ -23,7 +23,7 @@ pub enum RpcError {
         "contact with the master was lost for too long; the write may or may not have happened"
     )]
     Forgotten,
-    /// The masters will not talk to us: another token, version or protocol.
+    /// The masters will not talk to us: another token, certificate, version or protocol.
     #[error("{0}")]
     Denied(String),
     /// The leader's answer could not be decoded.
@@ -34,4 +34,11 @@ pub enum RpcError {
     /// The background task has stopped.
     #[error("the connection to the masters is closed")]
     Closed,
+}
+
+impl RpcError {
+    /// Whether the masters do not admit the caller, or its credential does not allow the call.
+    pub fn is_denial(&self) -> bool {
+        matches!(self, Self::Denied(_) | Self::Refused(Refusal::Denied(_)))
+    }
 }

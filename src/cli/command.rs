@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::admin::{doctor, health, member, namespace, node, status, top};
+use super::admin::{backup, credential, doctor, health, member, namespace, node, status, top};
 use super::objects::{get, ls, pin, put, rm, stat, watch};
 use super::serve::{master, store, up};
 use super::support::logs::{self, LogFormat};
@@ -78,8 +78,12 @@ enum Command {
     Node(node::Args),
     /// Add or remove a master, or move the leadership
     Member(member::Args),
-    /// List namespaces, set their quotas, or clear one
+    /// List namespaces, set their quotas, or clear them, singly or by prefix
     Namespace(namespace::Args),
+    /// Issue, list and revoke teams' credentials
+    Credential(credential::Args),
+    /// Export the quotas and credentials, or apply them again
+    Backup(backup::Args),
     /// Measure puts and gets beside this machine's own limits
     Bench(bench::Args),
     /// Play a trace of requests through a cluster, checking every byte
@@ -112,6 +116,8 @@ impl Command {
             Self::Node(args) => node::run(args),
             Self::Member(args) => member::run(args),
             Self::Namespace(args) => namespace::run(args),
+            Self::Credential(args) => credential::run(args),
+            Self::Backup(args) => backup::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Replay(args) => replay::run(args),
             Self::Simulate(args) => simulate::run(args),

@@ -19,6 +19,7 @@ use tokio::task::spawn_blocking;
 use crate::disk::{self, Disk, Job};
 use crate::joining::{CALL_TIMEOUT, Joiner, RETRY_PAUSE};
 use crate::metrics::Copying;
+use crate::policy::PolicyClient;
 use crate::segments::Segments;
 use crate::status::{JoinState, StatusWatch};
 use crate::{StoreConfig, StoreError};
@@ -37,8 +38,9 @@ struct CurrentJoin {
     reports: Vec<Report>,
     /// How many of `reports` the latest poll carries.
     reporting: usize,
-    /// The audits of the disks, which end when the leader gives the store up.
-    audits: Vec<SpawnHandle>,
+    /// The audits of the disks and the long poll for the policy, which end when the leader gives the
+    /// store up.
+    tasks: Vec<SpawnHandle>,
     /// Stops the pulls at that moment too.
     given_up: Cancel,
 }
@@ -81,12 +83,18 @@ impl Agent {
         }
     }
 
+    fn policy(&self) -> PolicyClient {
+        let team = self.config.team.clone();
+        PolicyClient { master: self.master.clone(), engine: self.engine.clone(), team }
+    }
+
     /// `was` is the registration that this process has had with `segments`, if any.
     fn join(&mut self, segments: Arc<Segments>, was: Option<Joined>, context: &mut Context<Self>) {
         let joiner = Joiner {
             config: self.config.clone(),
             engine: self.engine.clone(),
             master: self.master.clone(),
+            policy: self.policy(),
             status: self.status.clone(),
             disks: self.disks.iter().map(|disk| disk.offer()).collect(),
         };
@@ -96,8 +104,9 @@ impl Agent {
                 agent.status.set(JoinState::Joined(joined, address));
                 let audit =
                     |disk| disk::keep_tidy(disk, agent.master.clone(), joined).into_actor(agent);
-                let audits =
+                let mut tasks: Vec<_> =
                     agent.disks.iter().map(|it| context.spawn(audit(it.clone()))).collect();
+                tasks.push(context.spawn(agent.policy().follow().into_actor(agent)));
                 let (working, reports, reporting, given_up) = Default::default();
                 agent.current = Some(CurrentJoin {
                     joined,
@@ -105,7 +114,7 @@ impl Agent {
                     working,
                     reports,
                     reporting,
-                    audits,
+                    tasks,
                     given_up,
                 });
                 agent.poll(context);
@@ -119,8 +128,8 @@ impl Agent {
         tracing::warn!("the cluster has given this store up; asking to return");
         self.status.set(JoinState::Joining(StoreError::new("the store is rejoining")));
         old.given_up.cancel();
-        for audit in old.audits {
-            context.cancel_future(audit);
+        for task in old.tasks {
+            context.cancel_future(task);
         }
         self.join(old.segments, Some(old.joined), context);
     }
@@ -155,6 +164,12 @@ impl Agent {
 
     fn polled(&mut self, answer: Answer, context: &mut Context<Self>) {
         let Some(current) = &mut self.current else { return };
+        let denial = answer.as_ref().err().filter(|error| error.is_denial()).map(StoreError::new);
+        if let (None, Some(denial)) =
+            (std::mem::replace(&mut *self.status.denial.lock(), denial.clone()), denial)
+        {
+            tracing::warn!("the masters turn this store away: {denial}");
+        }
         match answer {
             Ok(Response::Orders(orders)) => {
                 current.reports.drain(..current.reporting);

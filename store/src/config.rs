@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use kvmesh_protocol::limits;
-use kvmesh_protocol::wire::{Address, Addresses, Trust, host_name};
+use kvmesh_protocol::wire::{Address, Addresses, TlsOptions, Trust, host_name};
+use kvmesh_protocol::{TEAM_LABEL, limits, parse_prefix};
 use kvmesh_transfer::Transports;
 
 use crate::StoreError;
@@ -36,8 +36,16 @@ pub struct StoreConfig {
     pub host: String,
     /// Wider failure domains, `rack` and `zone`, and any other labels.
     pub labels: BTreeMap<String, String>,
-    /// The cluster token.
+    /// The prefix of namespaces that it is dedicated to: none by default, so that all teams share it.
+    pub team: Option<String>,
+    /// The cluster token, or for a dedicated store its team's credential.
     pub trust: Trust,
+    /// The certificates that encrypt its TCP connections: none by default.
+    pub tls: TlsOptions,
+    /// Whether `/metrics` needs TLS.
+    pub http_tls: bool,
+    /// Whether `/metrics` needs a credential that the store admits, or the token.
+    pub http_auth: bool,
     /// The transports that it offers.
     pub transports: Transports,
 }
@@ -56,9 +64,27 @@ impl StoreConfig {
             http: None,
             host: host_name(),
             labels: BTreeMap::new(),
+            team: None,
             trust: Trust::default(),
+            tls: TlsOptions::default(),
+            http_tls: false,
+            http_auth: false,
             transports: Transports::default(),
         }
+    }
+
+    /// Brings `team` into its one written form, and shows it among the labels.
+    pub(crate) fn label_team(&mut self) -> Result<(), StoreError> {
+        if self.labels.contains_key(TEAM_LABEL) {
+            return Err(StoreError::new(format!(
+                "the label {TEAM_LABEL} is reserved; pass --team"
+            )));
+        }
+        if let Some(team) = &mut self.team {
+            *team = parse_prefix(team).map_err(StoreError::new)?.to_owned();
+            self.labels.insert(TEAM_LABEL.into(), team.clone());
+        }
+        Ok(())
     }
 
     pub(crate) fn check(&self) -> Result<(), StoreError> {

@@ -7,10 +7,11 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
-use kvmesh_http::HttpServer;
 use kvmesh_http::metrics::{Metrics, label, respond};
+use kvmesh_http::{Guard, HttpServer};
 use kvmesh_protocol::Tier;
 use kvmesh_protocol::wire::Address;
+use kvmesh_protocol::wire::tls::Tls;
 use prometheus_client::registry::Registry;
 
 use crate::config::StoreConfig;
@@ -21,8 +22,10 @@ use crate::status::StatusWatch;
 pub(crate) fn serve(
     address: &Address,
     config: &StoreConfig,
+    tls: Option<Tls>,
     status: Arc<StatusWatch>,
 ) -> Result<(HttpServer, Address), StoreError> {
+    let guard = guard(config, tls, status.clone()).map_err(StoreError::new)?;
     let failed = |cause: std::io::Error| {
         StoreError::new(format!(
             "cannot serve --http on {address}; choose another address: {cause}"
@@ -32,7 +35,25 @@ pub(crate) fn serve(
     sockets.iter().try_for_each(|it| config.trust.check_listen(*it)).map_err(StoreError::new)?;
     let listener = TcpListener::bind(&*sockets).map_err(failed)?;
     let bound = address.with_port(listener.local_addr().map_err(failed)?.port());
-    Ok((HttpServer::start(listener, routes(config, status)).map_err(failed)?, bound))
+    Ok((HttpServer::start(listener, routes(config, status), guard).map_err(failed)?, bound))
+}
+
+fn guard(
+    config: &StoreConfig,
+    tls: Option<Tls>,
+    status: Arc<StatusWatch>,
+) -> Result<Guard, &'static str> {
+    let mut guard = Guard::default();
+    if config.http_tls {
+        guard.require_tls(tls)?;
+    }
+    if config.http_auth {
+        guard.require_secret(&config.trust, move |trust, secret| {
+            let keyring = status.counters.engine.get().and_then(|engine| engine.keyring());
+            keyring.unwrap_or_default().identify_at_store(trust, secret)
+        })?;
+    }
+    Ok(guard)
 }
 
 fn routes(config: &StoreConfig, status: Arc<StatusWatch>) -> Router {

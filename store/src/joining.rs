@@ -13,6 +13,7 @@ use kvmesh_transfer::{Engine, MemoryDir};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use crate::policy::PolicyClient;
 use crate::segments::Segments;
 use crate::status::{JoinState, StatusWatch};
 use crate::{StoreConfig, StoreError};
@@ -33,6 +34,7 @@ pub(crate) struct Joiner {
     pub config: Arc<StoreConfig>,
     pub engine: Engine,
     pub master: MasterClient,
+    pub policy: PolicyClient,
     pub status: Arc<StatusWatch>,
     pub disks: Vec<DiskOffer>,
 }
@@ -134,6 +136,15 @@ impl Joiner {
 
     async fn ask(&self, segments: &Segments, from: Option<&Earlier>, address: Address) -> Answer {
         let call = |request| self.master.call(request, Instant::now() + CALL_TIMEOUT);
+        // First, so that no caller is sent here before the store can check its credential.
+        match self.policy.fetch(None, CALL_TIMEOUT).await {
+            Err(RpcError::Refused(Refusal::Invalid(_))) if self.config.team.is_some() => {
+                let text = "the leader's release has no dedicated stores; upgrade the masters";
+                return Err(Refusal::Busy(text.into()).into());
+            }
+            Ok(_) | Err(RpcError::Refused(Refusal::Invalid(_))) => {}
+            Err(error) => return Err(error),
+        }
         let join = Join {
             address,
             incarnation: self.engine.incarnation(),

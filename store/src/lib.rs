@@ -11,6 +11,7 @@ mod error;
 mod http;
 mod joining;
 mod metrics;
+mod policy;
 mod segments;
 mod status;
 mod store;

@@ -25,6 +25,8 @@ pub(crate) struct StatusWatch {
     state: Mutex<JoinState>,
     changed: Condvar,
     pub counters: Counters,
+    /// Why the masters turn it away, while they do.
+    pub denial: Mutex<Option<StoreError>>,
     /// Weak, so that a stopped store lets go of its directories.
     disks: OnceLock<Vec<Weak<Disk>>>,
 }
@@ -36,6 +38,7 @@ impl StatusWatch {
             changed: Condvar::new(),
             disks: OnceLock::new(),
             counters: Counters::default(),
+            denial: Mutex::default(),
         }
     }
 
@@ -53,7 +56,9 @@ impl StatusWatch {
             let (path, cause) = (disk.path(), disk.failure()?);
             Some(StoreError::new(format!("the disk at {path:?} fails to write: {cause}")))
         };
-        self.wait_until_joined(Duration::ZERO).err().or_else(|| self.disks().find_map(failure))
+        let outside =
+            self.wait_until_joined(Duration::ZERO).err().or_else(|| self.denial.lock().clone());
+        outside.or_else(|| self.disks().find_map(failure))
     }
 
     /// Returns the state before.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use actix::Actor;
 use kvmesh_http::HttpServer;
+use kvmesh_protocol::wire::tls::Tls;
 use kvmesh_protocol::wire::{Address, ForkGuard};
 use kvmesh_protocol::{Refusal, Request};
 use kvmesh_rpc::{MasterClient, Options, RpcError, SystemThread};
@@ -42,21 +43,29 @@ pub struct Store {
 
 impl Store {
     /// Sets the memory aside, starts listening, and begins to look for a leader.
-    pub fn start(config: StoreConfig) -> Result<Self, StoreError> {
+    pub fn start(mut config: StoreConfig) -> Result<Self, StoreError> {
         config.check()?;
+        config.label_team()?;
+        let tls = Tls::load(&config.tls).map_err(StoreError::new)?;
         let waiting = StoreError::new(format!("no master is serving at {}", config.masters));
         let status = Arc::new(StatusWatch::new(JoinState::Joining(waiting)));
         // First, so that a port in use is reported before any memory is set aside.
-        let http =
-            config.http.as_ref().map(|at| http::serve(at, &config, status.clone())).transpose()?;
+        let http = config
+            .http
+            .as_ref()
+            .map(|at| http::serve(at, &config, tls.clone(), status.clone()))
+            .transpose()?;
         let mut engine = EngineConfig::default();
         engine.listen = Some(config.listen.clone());
         engine.advertise = config.advertise.clone();
         engine.trust = config.trust.clone();
+        engine.tls = config.tls.clone();
         engine.transports = config.transports;
         let engine = Engine::start(engine).map_err(StoreError::new)?;
         status.counters.engine.get_or_init(|| engine.clone());
-        let disks = config.disks.iter().map(|(path, bytes)| Disk::open(path, *bytes).map(Arc::new));
+        let disks = config.disks.iter().map(|(path, bytes)| {
+            Disk::open(path, *bytes).map(|disk| Arc::new(disk.for_team(config.team.as_deref())))
+        });
         let disks = disks.collect::<Result<Vec<_>, _>>()?;
         status.watch_disks(&disks);
         let segments = Segments::allocate(&engine, &config)?;
@@ -68,7 +77,7 @@ impl Store {
                     &config.masters,
                     config.trust.clone(),
                     engine.incarnation(),
-                    Options::default(),
+                    Options { tls, ..Options::default() },
                 )?;
                 Agent::new(config, engine, master.clone(), segments, disks, status).start();
                 Ok(master)

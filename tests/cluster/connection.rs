@@ -27,7 +27,7 @@ fn only_a_direct_call_is_answered_while_the_background_thread_is_blocked() {
     let cluster = Cluster::start(1, &[]);
     for direct_calls in [true, false] {
         let masters = cluster.address().parse().unwrap();
-        let options = Options { direct_calls, busy_poll: false };
+        let options = Options { direct_calls, ..Options::default() };
         let start =
             move || MasterClient::start(&masters, Trust::default(), Incarnation::mint(), options);
         let (thread, master) = SystemThread::spawn("background", 1, start).unwrap();

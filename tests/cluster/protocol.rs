@@ -56,7 +56,7 @@ fn a_later_releases_fields_are_skipped_and_its_requests_refused_clearly() {
     let cluster = Cluster::start(1, &["8MiB"]);
     cluster.client().put("key", b"value").unwrap();
     let mut connection = connect(&cluster, Role::Client, 9);
-    assert_eq!(connection.1, 2);
+    assert_eq!(connection.1, 3);
 
     let refused = call(&mut connection, (200u32, "a request of a later release"));
     assert!(matches!(refused, Response::Refused(Refusal::Invalid(why)) if why.contains("upgrade")));

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use kvmesh::{Client, MasterRole, PutOptions, StoreState};
+use kvmesh::{Client, CredentialOptions, MasterRole, PutOptions, StoreState, Token};
+use kvmesh_fixtures::Authority;
 
 use crate::support::network::{self, Host, client_options, in_sandbox};
 use crate::support::*;
@@ -77,5 +78,32 @@ fn stores_that_are_cut_from_the_leader_stay_or_join_and_outlive_their_relay() {
         });
         assert_stored(&client, &keys, KIB);
         put_all(&client, &["both".to_owned()], KIB, &PutOptions::default().replicas(2));
+    });
+}
+
+#[test]
+#[ignore = "needs user and network namespaces"]
+fn a_follower_relays_tls_and_a_teams_credential() {
+    in_sandbox(|| {
+        let (hosts, authority) = (network::hosts(5), Authority::new("ours"));
+        let (masters, [store, engine]) = hosts.split_at(3) else { unreachable!() };
+        let mut options = client_options(masters);
+        options.tls = authority.issue("/run/tls".as_ref(), &[&authority]);
+        let flags = tls_flags(&options.tls);
+        let flags: Vec<_> = flags.iter().map(String::as_str).collect();
+        let _masters: Vec<_> =
+            masters.iter().map(|host| host.start_master(masters, &flags)).collect();
+        let _store = store.start_store(masters, &[&flags[..], &["--memory=8MiB"]].concat());
+        let root = Client::connect(&options).unwrap();
+        let issued = root.admin().create_credential(&CredentialOptions::new("default")).unwrap();
+        options.trust.token = Token::new(&issued.secret.unwrap());
+
+        let status = root.admin().status().unwrap();
+        let leader = status.masters.iter().position(|it| it.role == MasterRole::Leader).unwrap();
+        engine.cut_from(&masters[leader]);
+        let (client, keys) =
+            (engine.enter(|| Client::connect(&options).unwrap()), keys("relayed", 8));
+        put_all(&client, &keys, KIB, &PutOptions::default());
+        assert_stored(&root, &keys, KIB);
     });
 }

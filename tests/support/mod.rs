@@ -13,7 +13,7 @@ mod values;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, free_address};
-pub use process::{Process, child_role, kvmesh, spawn_child};
+pub use process::{Process, child_role, kvmesh, spawn_child, tls_flags};
 pub use stalled::stop_on_touching;
 pub use values::{assert_stored, bf16, is_a_version, keys, put_all, value};
 

@@ -6,6 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 
+use kvmesh::TlsOptions;
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use super::{PATIENCE, wait_for, wait_until};
@@ -21,6 +22,15 @@ pub fn kvmesh() -> Command {
         }
     }
     command
+}
+
+/// The flags that give a command these certificates.
+pub fn tls_flags(tls: &TlsOptions) -> Vec<String> {
+    let files = [("cert", &tls.cert), ("key", &tls.key), ("ca", &tls.ca)].into_iter();
+    let files =
+        files.filter_map(|(flag, path)| Some(format!("--tls-{flag}={}", path.as_ref()?.display())));
+    let name = tls.name.iter().map(|name| format!("--tls-name={name}"));
+    files.chain(name).chain(tls.optional.then(|| "--tls-optional".into())).collect()
 }
 
 /// Runs the current test again in a child process, where [`child_role`] returns `role`. `wrapper`

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
 use kvmesh_wire::handshake::{Greeter, Role};
-use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, Trust};
+use kvmesh_wire::keyring::Keyring;
+use kvmesh_wire::tls::Tls;
+use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, TlsOptions, Trust};
 use parking_lot::Mutex;
 
 use crate::codec::Codec;
@@ -37,6 +39,8 @@ pub struct EngineConfig {
     pub advertise: Option<Address>,
     /// The cluster token, and whether it may listen beyond loopback without one.
     pub trust: Trust,
+    /// The certificates that encrypt its TCP connections: none by default.
+    pub tls: TlsOptions,
     /// The transports that it may use and offer.
     pub transports: Transports,
     /// The RDMA ports that it may use, such as `mlx5_0,mlx5_1:2`. The default is those in
@@ -73,7 +77,8 @@ impl Engine {
         config: EngineConfig,
         start: impl Fn(Transport) -> Started,
     ) -> Result<Self> {
-        let EngineConfig { listen, advertise, trust, transports, .. } = config;
+        let EngineConfig { listen, advertise, trust, tls, transports, .. } = config;
+        let tls = Tls::load(&tls).map_err(Error::invalid)?;
         let bound = listen.as_ref().map(|address| control::bind(address, &trust)).transpose()?;
         let address = listen.zip(bound.as_ref()).map(|(listen, (_, bound))| {
             let address = advertise.unwrap_or_else(|| {
@@ -85,7 +90,8 @@ impl Engine {
 
         let incarnation = Incarnation::mint();
         let local = Arc::new(LocalEngine {
-            greeter: Greeter::new(trust, Role::Engine, incarnation),
+            greeter: Greeter { tls, ..Greeter::new(trust, Role::Engine, incarnation) },
+            forbidden: Mutex::default(),
             transports,
             drivers: Transport::PREFERRED.map(|transport| (transport, start(transport))).into(),
             regions: Arc::default(),
@@ -106,8 +112,12 @@ impl Engine {
             maintenance: Mutex::new(Some(maintenance)),
         };
         running.server = bound.map(|(socket, _)| Server::start(&local, socket)).transpose()?;
+        let server = running.server.clone();
         running.local.workers.threads.spawn("maintain", move || {
             while stopped.recv_timeout(MAINTENANCE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if let (Some(server), Some(keyring)) = (&server, local.greeter.keyring.get()) {
+                    server.end_lapsed(&keyring);
+                }
                 local.regions.maintain();
                 peers.maintain();
                 local.workers.threads.reap();
@@ -257,6 +267,31 @@ impl Engine {
         cancel: Option<&'a Cancel>,
     ) -> Codec<'a> {
         Codec::new(&self.0.local.workers, stream, deadline, cancel)
+    }
+
+    /// Stops offering the transports with these names. It is for a store, which has them from the
+    /// leader.
+    #[doc(hidden)]
+    pub fn forbid(&self, forbidden: &[String]) {
+        let local = &self.0.local;
+        let is_named = |it: &Transport| forbidden.contains(&it.to_string());
+        let forbidden: Vec<_> = Transport::PREFERRED.into_iter().filter(is_named).collect();
+        let before = std::mem::replace(&mut *local.forbidden.lock(), forbidden.clone());
+        if forbidden.iter().any(|it| !before.contains(it)) {
+            self.0.server.iter().for_each(|server| server.end_all());
+        }
+    }
+
+    /// Admits the credentials in `keyring`, and no others. It is for a store too.
+    #[doc(hidden)]
+    pub fn set_keyring(&self, keyring: Keyring) {
+        self.0.local.greeter.keyring.set(keyring);
+    }
+
+    /// The keyring that was last set.
+    #[doc(hidden)]
+    pub fn keyring(&self) -> Option<Arc<Keyring>> {
+        self.0.local.greeter.keyring.get()
     }
 
     /// The bytes that peers have read and written over `tcp`. It is for a store's metrics.

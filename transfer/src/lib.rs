@@ -54,7 +54,7 @@ mod types;
 
 pub use control::notice::{MAX_NOTICE_BYTES, Notice};
 pub use engine::{Engine, EngineConfig};
-pub use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, Token, Trust};
+pub use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, TlsOptions, Token, Trust};
 pub use peer::{Peer, Pending, Submission};
 pub use region::{Prepared, Region};
 #[doc(hidden)]

@@ -1,47 +1,11 @@
-//! The cluster token, and where a process may listen without one.
+//! What a process demands of its peers, and where it may listen without a token.
 
-use std::fmt;
-use std::io;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 
-use hmac::{Hmac, Mac};
-use sha2::Sha256;
-
-/// The secret that all servers and clients of a cluster share. It never crosses the wire.
-#[derive(Clone)]
-pub struct Token(Arc<str>);
-
-impl Token {
-    /// The token in `text`, less the white space and byte-order mark that editors add. Blank text
-    /// holds no token.
-    pub fn new(text: &str) -> Option<Self> {
-        let secret = text.trim_start_matches('\u{feff}').trim();
-        (!secret.is_empty()).then(|| Self(secret.into()))
-    }
-
-    /// The token in a file.
-    pub fn read(path: &Path) -> io::Result<Self> {
-        let token = std::fs::read_to_string(path)
-            .and_then(|text| Self::new(&text).ok_or_else(|| io::Error::other("it is blank")));
-        token.map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot read a token from {path:?}: {error}"))
-        })
-    }
-
-    /// Whether `candidate` is this token, in a time that does not tell how close it came.
-    pub fn matches(&self, candidate: &str) -> bool {
-        let offered = keyed_mac(candidate).finalize().into_bytes();
-        keyed_mac(&self.0).verify_slice(&offered).is_ok()
-    }
-}
-
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Token(..)")
-    }
-}
+use crate::Token;
+use crate::credential::{CredentialId, Principal};
+use crate::token::{Secret, Secrets};
 
 /// The token that a process demands of its peers, and whether it may do without one.
 #[derive(Clone, Debug, Default)]
@@ -68,25 +32,26 @@ impl Trust {
         allowed.then_some(()).ok_or(ExposedWithoutToken(address))
     }
 
-    pub(crate) fn mac(&self) -> Hmac<Sha256> {
-        keyed_mac(self.token.as_ref().map_or("", |token| &token.0))
+    /// The credential that it offers, unless that is a cluster token or nothing.
+    #[doc(hidden)]
+    pub fn credential(&self) -> Option<CredentialId> {
+        self.secrets().offered().credential
     }
-}
 
-fn keyed_mac(secret: &str) -> Hmac<Sha256> {
-    Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes keys of any length")
+    /// What the tokens that it accepts now make of a peer that proves them.
+    #[doc(hidden)]
+    pub fn principals(&self) -> Vec<Principal> {
+        self.secrets().accepted.iter().map(Secret::principal).collect()
+    }
+
+    pub(crate) fn secrets(&self) -> Arc<Secrets> {
+        self.token.as_ref().map_or_else(|| Arc::new(Secrets::none()), Token::secrets)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_token_file_may_come_from_any_editor() {
-        let token = Token::new("\u{feff}secret\r\n\r\n").unwrap();
-        assert!(token.matches("secret") && !token.matches("secreT"));
-        assert!(Token::new(" \n").is_none());
-    }
 
     #[test]
     fn only_loopback_is_free_to_listen_on() {

@@ -14,7 +14,7 @@ use crate::{ClusterStatus, NamespaceStatus, Result, Status};
 pub struct Admin<'a>(pub(super) &'a Handle);
 
 impl Admin<'_> {
-    fn ask(&self, request: Request) -> Result<Response> {
+    pub(super) fn ask(&self, request: Request) -> Result<Response> {
         Call::begin(self.0, 0, 0)?.ask(request)
     }
 

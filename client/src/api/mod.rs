@@ -4,6 +4,7 @@ mod admin;
 mod asynchronous;
 mod blocking;
 mod events;
+mod teams;
 mod watch;
 
 pub use admin::Admin;

@@ -6,6 +6,7 @@
 mod cluster;
 mod event;
 mod object;
+mod team;
 
 pub use cluster::{
     AwayStoreStatus, BadLink, ClusterStatus, FailingDisk, MasterRole, MasterStatus,
@@ -13,3 +14,4 @@ pub use cluster::{
 };
 pub use event::{Change, Event};
 pub use object::{Listed, ObjectInfo, ObjectStatus, ReplicaInfo};
+pub use team::{Credential, CredentialOptions, PrefixStatus};

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use actix::Actor;
 use kvmesh_protocol::Request;
+use kvmesh_protocol::wire::tls::Tls;
 use kvmesh_protocol::wire::{Address, ForkGuard};
 use kvmesh_rpc::{MasterClient, SystemThread};
 use kvmesh_transfer::{Engine, EngineConfig};
@@ -52,6 +53,8 @@ impl Session {
     pub fn start(options: &ClientOptions) -> Result<SharedSession> {
         let mut config = EngineConfig::default();
         (config.trust, config.transports) = (options.trust.clone(), options.transports);
+        config.tls = options.tls.clone();
+        let tls = Tls::load(&options.tls).map_err(|error| Error::new(ErrorKind::Invalid, error))?;
         let engine = Engine::start(config)?;
         let incarnation = engine.incarnation();
         let (epochs, holds) = (Arc::<EpochPool>::default(), Arc::new(Holds::new(incarnation)));
@@ -62,7 +65,7 @@ impl Session {
             let (options, epochs, holds) = (options.clone(), epochs.clone(), holds.clone());
             move || {
                 let ClientOptions { direct_calls, busy_poll, .. } = options;
-                let rpc = kvmesh_rpc::Options { direct_calls, busy_poll };
+                let rpc = kvmesh_rpc::Options { tls, direct_calls, busy_poll };
                 let master =
                     MasterClient::start(&options.masters, options.trust, incarnation, rpc)?;
                 Heartbeat::new(master.clone(), epochs, holds, counters, links).start();

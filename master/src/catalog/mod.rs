@@ -15,6 +15,7 @@ mod object_table;
 pub mod record;
 mod stores;
 mod tables;
+pub mod teams;
 pub mod types;
 mod usage;
 mod version;

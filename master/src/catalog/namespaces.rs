@@ -85,6 +85,18 @@ impl Namespaces {
         self.by_id.iter().map(|(&id, namespace)| (id, namespace))
     }
 
+    /// The named ones within `prefix`.
+    pub fn within(&self, prefix: &str) -> impl Iterator<Item = (NamespaceId, &Namespace)> {
+        // '0' is the character after '/'.
+        let below = self.by_name.range(format!("{prefix}/")..format!("{prefix}0"));
+        self.id(prefix).into_iter().chain(below.map(|(_, &id)| id)).map(|id| (id, &self[id]))
+    }
+
+    /// The usage of those together.
+    pub fn usage_within(&self, prefix: &str) -> Usage {
+        self.within(prefix).fold(Usage::default(), |total, (_, it)| total.plus(&it.usage))
+    }
+
     /// How many have a name.
     pub fn count(&self) -> usize {
         self.by_name.len()

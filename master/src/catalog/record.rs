@@ -11,6 +11,7 @@ use kvmesh_protocol::wire::SHARD;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::teams::{Credential, PrefixSettings};
 use super::types::{
     Absence, ClusterId, CopyPath, Edited, Extent, Key, MediumId, Pin, ReplicaId, Shortage, StoreId,
     StoreOffer, UnixMs, WriterId,
@@ -220,6 +221,11 @@ pub enum Record {
     StoreUndrained(StoreId),
     /// A new store has joined on the host of this one, which is away and may still return.
     StoreReplaced(StoreId),
+    /// Adds, changes or, with `None`, forgets the credential with this id.
+    CredentialSet(u64, Option<Box<Credential>>),
+    PrefixSet(String, PrefixSettings),
+    /// The epoch was opened with a credential for this prefix.
+    EpochOwned(WriterId, Arc<str>),
 }
 
 impl Record {
@@ -261,6 +267,9 @@ impl Record {
             | Self::StoreReturned { .. }
             | Self::StoreUndrained(_)
             | Self::StoreReplaced(_) => ClusterVersion::AWAY_STORES,
+            Self::CredentialSet(..) | Self::PrefixSet(..) | Self::EpochOwned(..) => {
+                ClusterVersion::TEAMS
+            }
         }
     }
 }

@@ -204,3 +204,10 @@ pub enum CopyPath {
     /// From disk to memory.
     Promote { disk: DiskId, from: ReplicaId, checksum: u64, to: OwnExtents },
 }
+
+impl StoreOffer {
+    /// The prefix that the store is dedicated to.
+    pub fn team(&self) -> Option<&str> {
+        kvmesh_protocol::team_of(&self.labels)
+    }
+}

@@ -45,6 +45,18 @@ impl Usage {
         }
     }
 
+    pub fn plus(self, other: &Self) -> Self {
+        Self {
+            entries: self.entries + other.entries,
+            stored: self.stored + other.stored,
+            pinned: self.pinned + other.pinned,
+            held: self.held + other.held,
+            soft: self.soft + other.soft,
+            reserved: self.reserved + other.reserved,
+            quarantined: self.quarantined + other.quarantined,
+        }
+    }
+
     pub fn used(&self) -> u64 {
         self.stored + self.reserved + self.quarantined
     }

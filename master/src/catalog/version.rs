@@ -21,6 +21,8 @@ impl ClusterVersion {
     pub const AWAY_STORES: Self = Self(3);
     /// The first at which an object can be packed.
     pub const PACKED_OBJECTS: Self = Self(3);
+    /// The first that has credentials, prefixes and dedicated stores.
+    pub const TEAMS: Self = Self(3);
     /// The highest that this release supports.
     pub const LATEST: Self = Self(3);
 

@@ -23,6 +23,8 @@ pub struct NewObjects {
 #[derive(Default)]
 pub struct WriterState {
     pub settled_below: u64,
+    /// The prefix of the credential that opened it. Credentials for other prefixes may not use it.
+    pub owner: Option<Arc<str>>,
     /// It has no reservations, and is kept only to answer retries.
     pub ended: bool,
     /// The writes that may still be retried, by sequence number.

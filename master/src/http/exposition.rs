@@ -1,8 +1,11 @@
-//! A report as Prometheus metrics. Only the leader has `kvmesh_cluster_*` and
-//! `kvmesh_namespace_*`, so sums count once.
+//! A report as Prometheus metrics. Only the leader has `kvmesh_cluster_*`,
+//! `kvmesh_namespace_*` and `kvmesh_prefix_*`, so sums count once.
 
 use kvmesh_http::metrics::{Metrics, label};
-use kvmesh_protocol::{MasterRole, NamespaceStatus, Status, StoreState, StoreStatus, TierUsage};
+use kvmesh_protocol::{
+    MasterRole, NamespaceStatus, PrefixStatus, Status, StoreState, StoreStatus, TierUsage,
+    is_within,
+};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 
@@ -11,11 +14,16 @@ use crate::server::Report;
 /// As in the counters `read_bytes_shm` and `written_bytes_tcp`.
 const BY_TRANSPORT: &str = "_bytes_";
 
-pub(super) fn registry(report: &Report) -> Registry {
+/// With a `prefix`, it leaves out what could name another team.
+pub(super) fn registry(report: &Report, prefix: Option<&str>) -> Registry {
     let mut registry = Registry::with_prefix("kvmesh");
     master(Metrics(registry.sub_registry_with_prefix("master")), report);
     raft(Metrics(registry.sub_registry_with_prefix("raft")), report);
-    if let Some((status, by_name)) = &report.catalog {
+    if let Some((mut status, mut by_name)) = report.catalog.clone() {
+        let is_shown = |name: &str| prefix.is_none_or(|prefix| is_within(name, prefix));
+        prefix.iter().for_each(|prefix| status.restrict_to(prefix));
+        by_name.retain(|it| is_shown(&it.name));
+        let (status, by_name) = (&status, &by_name);
         let mut metrics = Metrics(registry.sub_registry_with_prefix("cluster"));
         members(&mut metrics, status);
         space(&mut metrics, status);
@@ -23,6 +31,7 @@ pub(super) fn registry(report: &Report) -> Registry {
         namespaces(&mut metrics, "namespace", by_name);
         // Kubernetes gives every series a label `namespace` of its own.
         namespaces(&mut Metrics(&mut registry), "kvmesh_namespace", by_name);
+        prefixes(Metrics(&mut registry), report.prefixes.iter().filter(|it| is_shown(&it.prefix)));
     }
     registry
 }
@@ -138,6 +147,18 @@ fn totals(metrics: &mut Metrics<'_>, Status { counters, .. }: &Status) {
         let help = format!("Total {} since this leader took over", name.replace('_', " "));
         metrics.0.register(name, help, counter);
     }
+}
+
+fn prefixes<'a>(
+    mut metrics: Metrics<'_>,
+    prefixes: impl Iterator<Item = &'a PrefixStatus> + Clone,
+) {
+    let each = |part: fn(&PrefixStatus) -> Option<u64>| {
+        prefixes.clone().filter_map(move |it| Some((vec![label("prefix", &it.prefix)], part(it)?)))
+    };
+    metrics.gauges("prefix_objects", "The objects within a prefix", each(|it| Some(it.objects)));
+    metrics.gauges("prefix_used_bytes", "What they count for", each(|it| Some(it.used_bytes)));
+    metrics.gauges("prefix_quota_bytes", "A prefix's quota", each(|it| it.quota_bytes));
 }
 
 fn namespaces(metrics: &mut Metrics<'_>, label_name: &'static str, namespaces: &[NamespaceStatus]) {

@@ -14,15 +14,15 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use axum::{Json, Router};
-use kvmesh_http::HttpServer;
-use kvmesh_protocol::StoreState;
-use kvmesh_protocol::wire::Trust;
+use axum::{Extension, Json, Router};
+use kvmesh_http::{Guard, HttpServer, Viewer};
+use kvmesh_protocol::wire::handshake::Greeter;
+use kvmesh_protocol::{Status, StoreState};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::MasterError;
 use crate::server::{Report, Server, report};
+use crate::{MasterConfig, MasterError};
 
 const REPORT_LIFETIME: Duration = Duration::from_millis(100);
 /// A serving thread that takes longer to answer is unhealthy.
@@ -30,19 +30,33 @@ const REPORT_TIME: Duration = Duration::from_secs(5);
 
 type Unavailable = (StatusCode, &'static str);
 
+pub(crate) fn guard(config: &MasterConfig, greeter: &Greeter) -> Result<Guard, &'static str> {
+    let (mut guard, keyring) = (Guard::default(), greeter.keyring.clone());
+    if config.http_tls {
+        guard.require_tls(greeter.tls.clone())?;
+    }
+    if config.http_auth {
+        guard.require_secret(&config.trust, move |trust, secret| {
+            keyring.get()?.identify(trust, secret)
+        })?;
+    }
+    Ok(guard)
+}
+
 /// Starts the HTTP thread. Dropping the result closes the port.
 pub(crate) fn serve(
     listener: TcpListener,
     server: Addr<Server>,
-    trust: Trust,
+    greeter: Greeter,
+    guard: Guard,
 ) -> Result<HttpServer, MasterError> {
-    let source = Source { server, trust, latest: Mutex::new(None) };
-    HttpServer::start(listener, routes(source)).map_err(MasterError::internal)
+    let source = Source { server, greeter, latest: Mutex::new(None) };
+    HttpServer::start(listener, routes(source), guard).map_err(MasterError::internal)
 }
 
 struct Source {
     server: Addr<Server>,
-    trust: Trust,
+    greeter: Greeter,
     latest: Mutex<Option<(Instant, Arc<Report>)>>,
 }
 
@@ -60,6 +74,20 @@ impl Source {
         let report = timeout(REPORT_TIME, fetch).await.ok().flatten();
         report.ok_or((StatusCode::SERVICE_UNAVAILABLE, "the master does not answer\n"))
     }
+
+    /// The cluster's status, as far as `viewer` may see it.
+    async fn status(&self, report: &Report, viewer: Viewer) -> Option<Status> {
+        let prefix = prefix_of(report, viewer).ok()?;
+        let mut status = report.cluster_status(&self.greeter).await?.clone();
+        prefix.iter().for_each(|prefix| status.restrict_to(prefix));
+        Some(status)
+    }
+}
+
+/// `None` for a viewer who may see everything.
+fn prefix_of(report: &Report, Viewer(credential): Viewer) -> Result<Option<&str>, Unavailable> {
+    let unknown = (StatusCode::SERVICE_UNAVAILABLE, "the credential is not known here yet\n");
+    credential.map(|id| report.prefix_of(id).ok_or(unknown)).transpose()
 }
 
 fn routes(source: Source) -> Router {
@@ -92,25 +120,36 @@ async fn readiness(State(source): State<Arc<Source>>) -> Result<&'static str, Un
 
 async fn metrics(
     State(source): State<Arc<Source>>,
+    Extension(viewer): Extension<Viewer>,
     request: HeaderMap,
 ) -> Result<impl IntoResponse, Unavailable> {
-    Ok(kvmesh_http::metrics::respond(&request, &exposition::registry(&*source.report().await?)))
+    let report = source.report().await?;
+    Ok(kvmesh_http::metrics::respond(
+        &request,
+        &exposition::registry(&report, prefix_of(&report, viewer)?),
+    ))
 }
 
 /// What the page shows. A follower asks its leader, so that any master's page tells all.
-async fn status(State(source): State<Arc<Source>>) -> Result<impl IntoResponse, Unavailable> {
+async fn status(
+    State(source): State<Arc<Source>>,
+    Extension(viewer): Extension<Viewer>,
+) -> Result<impl IntoResponse, Unavailable> {
     let report = source.report().await?;
-    let cluster = report.cluster_status(&source.trust).await;
+    let cluster = source.status(&report, viewer).await;
     let body = serde_json::json!({ "master": report.view, "cluster": cluster });
     Ok(([(header::CACHE_CONTROL, "no-store")], Json(body)))
 }
 
 /// The addresses of the stores that take writes, one a line, under Mooncake's route. SGLang takes
 /// any text for "ready", so a failure has none.
-async fn segments(State(source): State<Arc<Source>>) -> Result<String, StatusCode> {
+async fn segments(
+    State(source): State<Arc<Source>>,
+    Extension(viewer): Extension<Viewer>,
+) -> Result<String, StatusCode> {
     let report = source.report().await.map_err(|(code, _)| code)?;
-    let status = report.cluster_status(&source.trust).await;
-    let stores = status.ok_or(StatusCode::SERVICE_UNAVAILABLE)?.stores.iter();
+    let status = source.status(&report, viewer).await;
+    let stores = status.ok_or(StatusCode::SERVICE_UNAVAILABLE)?.stores.into_iter();
     let up = stores.filter(|store| store.state == StoreState::Up);
     Ok(up.map(|store| format!("{}\n", store.address)).collect())
 }

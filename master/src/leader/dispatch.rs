@@ -1,17 +1,20 @@
 //! One term of leadership: its clock, and the routing of requests and ticks to the components.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use kvmesh_protocol::wire::ClusterId;
-use kvmesh_protocol::{self as protocol, NamespaceStatus, Refusal, Request, Response, Status};
+use kvmesh_protocol::{
+    self as protocol, NamespaceStatus, PrefixStatus, Refusal, Request, Response, Status,
+};
 
 use super::components::Components;
 use super::context::{Context, Dirty, Handled, TIMER_PERIOD, millis};
 use super::liveness::StoreLiveness;
 use super::output::{Answer, Consistency, Output, RequestId};
 use super::placement::HostId;
-use super::requests::{disk_faults, edits, links, polls, puts, reads, status, stores};
+use super::requests::{disk_faults, edits, links, polls, puts, reads, status, stores, teams};
 use super::stats::Stats;
 use super::writers::Writers;
 use crate::catalog::record::Record;
@@ -29,6 +32,15 @@ pub struct Now {
     pub monotonic: Duration,
     /// Since 1970. It drives only expiry, which has to outlast this process.
     pub unix: Duration,
+}
+
+/// What is known of the caller of a request.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// Its host. Only with this do its reads count towards making an object hot.
+    pub host: Option<HostId>,
+    /// The prefix of its credential, which has been checked to allow the request.
+    pub prefix: Option<Arc<str>>,
 }
 
 pub struct Leader {
@@ -89,14 +101,14 @@ impl Leader {
         catalog: &mut Catalog,
         id: RequestId,
         request: &Request,
-        from: Option<HostId>,
+        from: Origin,
         now: Now,
     ) {
         self.call(catalog, now, |cx, parts| {
-            if let (Request::Confirm(confirm), Some(host)) = (request, from) {
+            if let (Request::Confirm(confirm), Some(host)) = (request, from.host) {
                 parts.spread.note_reads(cx, host, confirm);
             }
-            let (response, needs) = match route(cx, parts, id, request) {
+            let (response, needs) = match route(cx, parts, id, request, from.prefix) {
                 Ok(Some(answer)) => answer,
                 Ok(None) => return,
                 Err(refusal @ (Refusal::Invalid(_) | Refusal::Busy(_))) => {
@@ -160,6 +172,10 @@ impl Leader {
 
     pub fn namespaces(&self, catalog: &Catalog) -> Vec<NamespaceStatus> {
         status::namespaces(catalog, &self.stats)
+    }
+
+    pub fn prefixes(&self, catalog: &Catalog) -> Vec<PrefixStatus> {
+        status::prefixes(catalog)
     }
 
     pub fn has_deferred(&self, catalog: &Catalog) -> bool {
@@ -229,6 +245,7 @@ fn route(
     parts: &mut Components,
     id: RequestId,
     request: &Request,
+    prefix: Option<Arc<str>>,
 ) -> Result<Option<(Response, Consistency)>, Refusal> {
     use Consistency::{Leadership, Local, Replicated};
     // These answers depend on holds, and must not wait for a tick to see that one has lapsed.
@@ -239,7 +256,7 @@ fn route(
         parts.holds.expire_step(cx);
     }
     let (handled, needs): (Handled, _) = match request {
-        Request::OpenEpoch => (parts.writers.open(cx).map(Response::Epoch), Replicated),
+        Request::OpenEpoch => (parts.writers.open(cx, prefix).map(Response::Epoch), Replicated),
         Request::KeepEpoch(keep) => (parts.writers.keep(cx, keep).map(|_| Response::Done), Local),
         Request::KeepEpochs(epochs) => (parts.writers.keep_all(cx, epochs), Local),
         Request::EndEpoch(keep) => {
@@ -267,6 +284,13 @@ fn route(
         Request::ChangeNamespace(name, change) => {
             (edits::change_namespace(cx, parts, name, *change), Replicated)
         }
+        Request::Prefixes => (Ok(Response::Prefixes(status::prefixes(cx.catalog))), Leadership),
+        Request::ChangePrefix(prefix, change) => {
+            (edits::change_prefix(cx, parts, prefix, *change), Replicated)
+        }
+        Request::SetCredential(credential) => (teams::set_credential(cx, credential), Replicated),
+        Request::RevokeCredential(id) => (teams::revoke_credential(cx, *id), Replicated),
+        Request::Credentials { with_keys } => (Ok(teams::credentials(cx, *with_keys)), Leadership),
         Request::ChangeStore(change) => (stores::change(cx, parts, *change), Replicated),
         Request::Join(join) => (stores::join(cx, parts, join), Replicated),
         Request::Poll(poll) => {
@@ -274,7 +298,7 @@ fn route(
             disk_faults::note(cx, poll);
             return Ok(None);
         }
-        Request::Watch(watch) => return parts.watches.add(cx, id, watch).map(|()| None),
+        Request::Watch(watch) => return parts.watches.add(cx, id, watch, prefix).map(|()| None),
         Request::CheckDisk(check) => (polls::check_disk(cx, check), Replicated),
         Request::Leave(store) => (stores::leave(cx, parts, *store), Replicated),
         Request::Return(request) => (stores::come_back(cx, parts, request), Replicated),
@@ -282,8 +306,8 @@ fn route(
         Request::Moved(traffic) => {
             (cx.stats.count_traffic(traffic).map(|()| Response::Done), Local)
         }
-        Request::View | Request::ChangeMember(_) => {
-            return Err(Refusal::Invalid("the catalog does not know the Raft group".into()));
+        Request::View | Request::ChangeMember(_) | Request::Policy(_) => {
+            return Err(Refusal::Invalid("the catalog does not answer this request".into()));
         }
     };
     Ok(Some((handled?, needs)))

@@ -5,6 +5,7 @@
 //! returns whether there is more.
 
 use super::context::Context;
+use super::prefix_quota::PrefixQuota;
 use super::reclaim::{Budget, Reclaimer};
 use crate::catalog::Availability;
 use crate::catalog::record::Record;
@@ -57,7 +58,7 @@ impl Gc {
         true
     }
 
-    /// Evicts from namespaces that are over their quotas.
+    /// Evicts from namespaces and prefixes that are over their quotas.
     fn trim_step(&mut self, cx: &mut Context, reclaimer: &mut Reclaimer) -> bool {
         if !self.may_exceed_quota {
             return false;
@@ -68,6 +69,14 @@ impl Gc {
         let mut budget = Budget::background();
         for (namespace, quota) in over.collect::<Vec<_>>() {
             reclaimer.shrink_namespace(cx, namespace, quota, &mut budget);
+        }
+        let limited = cx
+            .catalog
+            .prefixes()
+            .iter()
+            .filter_map(|(prefix, it)| Some((prefix.clone(), it.quota?)));
+        for (prefix, quota) in limited.collect::<Vec<_>>() {
+            PrefixQuota::new(cx, &prefix, quota).shrink(cx, reclaimer, quota, &mut budget);
         }
         self.may_exceed_quota = budget.is_spent();
         self.may_exceed_quota

@@ -4,6 +4,7 @@
 //! is a component that owns its state and changes the catalog through a `Context`. None of that
 //! state is logged: it is lost with the leadership, and safety does not depend on it.
 
+mod access;
 mod components;
 mod context;
 mod convert;
@@ -17,6 +18,7 @@ mod liveness;
 mod orders;
 mod output;
 mod placement;
+mod prefix_quota;
 mod recency;
 mod reclaim;
 mod repair;
@@ -29,7 +31,8 @@ mod tiering;
 mod watches;
 mod writers;
 
-pub use self::dispatch::{Leader, Now};
+pub use self::access::{Denial, authorize};
+pub use self::dispatch::{Leader, Now, Origin};
 pub use self::output::{Answer, RequestId, WaitFor};
 pub use self::placement::HostId;
 #[cfg(test)]

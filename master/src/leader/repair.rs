@@ -198,7 +198,12 @@ impl Repair {
         evicts: bool,
     ) -> Option<()> {
         let (size, source) = (cx.catalog.object(slot).size, choose_source(cx, slot)?);
-        let to = movers.placement.choose(cx, &PlacementRequest::for_repair(size), sites)?;
+        let team = cx.catalog.team_of(cx.catalog.object(slot));
+        let to = movers.placement.choose(
+            cx,
+            &PlacementRequest::for_repair(size).in_team(team),
+            sites,
+        )?;
         let fits = if evicts {
             movers.reclaimer.free_memory(cx, to.medium, size, &mut Budget::default())
         } else {

@@ -113,7 +113,7 @@ impl Spread {
         if is_local || !(object.wanted.into()..MAX_REPLICAS).contains(&sites.len()) {
             return None;
         }
-        let bytes = footprint(object.size);
+        let (bytes, team) = (footprint(object.size), cx.catalog.team_of(object));
         let may_displace = self.extras.may_displace(cx.catalog, bytes);
         let suits = |cx: &Context, target: &Target| {
             let segment = &cx.catalog.segments()[&target.medium];
@@ -126,8 +126,8 @@ impl Spread {
             is_new && is_open && (is_roomy || may_displace)
         };
         // Away from the readers, more replicas than readers would use no more links.
-        placement
-            .choose_any(cx, Some(host), suits)
-            .or_else(|| (sites.len() < hosts).then(|| placement.choose_any(cx, None, suits))?)
+        placement.choose_any(cx, &team, Some(host), suits).or_else(|| {
+            (sites.len() < hosts).then(|| placement.choose_any(cx, &team, None, suits))?
+        })
     }
 }

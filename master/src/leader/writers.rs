@@ -1,6 +1,7 @@
 //! Writers' epochs: opening them, timing them out, and telling a retry from a new write.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::limits::{MAX_KEYS_PER_REQUEST, check_count};
@@ -34,13 +35,14 @@ impl Writers {
         Self { last_heard: catalog.writers().keys().map(|&id| (id, Duration::ZERO)).collect() }
     }
 
-    pub fn open(&mut self, cx: &mut Context) -> Result<Epoch, Refusal> {
+    pub fn open(&mut self, cx: &mut Context, owner: Option<Arc<str>>) -> Result<Epoch, Refusal> {
         if cx.catalog.writers().len() >= MAX_EPOCHS {
             let text = format!("{MAX_EPOCHS} writers are the limit; close some, or share clients");
             return Err(Refusal::Busy(text));
         }
         let writer = WriterId { term: cx.term, serial: cx.catalog.last_ids().writer + 1 };
         cx.decide(Record::EpochOpened(writer));
+        owner.into_iter().for_each(|prefix| cx.decide(Record::EpochOwned(writer, prefix)));
         self.last_heard.insert(writer, cx.now);
         Ok(cx.epoch_of(writer))
     }

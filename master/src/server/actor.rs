@@ -17,7 +17,7 @@ use super::report::{Ask, Report};
 use super::{rejoin, snapshots};
 use crate::metrics::Timings;
 use crate::raft::{Driver, Effect, Input, LoadedSnapshot, Next, Node, Recovered, step};
-use crate::state::Now;
+use crate::state::{Now, State};
 use crate::storage::{DiskWriter, Job};
 use crate::{MasterConfig, MasterError};
 
@@ -125,6 +125,7 @@ impl Server {
             Ok(next) => next == Next::Soon,
             Err(error) => return self.end(Err(error)),
         };
+        self.callers.review(&mut self.node);
         self.is_scheduled = is_busy || self.callers.busy_polls();
         if self.is_scheduled {
             // Sockets and timers get their turn first.
@@ -252,6 +253,8 @@ impl Handler<Ask> for Server {
             open_requests,
             timings: self.timings.clone(),
             catalog: self.node.describe(self.now()),
+            prefixes: self.node.state().map(State::prefixes).unwrap_or_default(),
+            credentials: self.node.state().map(|it| it.credentials().clone()).unwrap_or_default(),
             leaders_status: OnceCell::new(),
         })
     }

@@ -6,10 +6,17 @@ use kvmesh_protocol::{Found, Grant, Placement, Placements, Request, Response, Ro
 const NAMES_BYTES: usize = 128;
 
 pub(super) fn may_have_large_answer(request: &Request) -> bool {
-    use Request::{List, Locate, Namespaces, Reserve, ReservePacked, Stat, Status};
+    use Request::{List, Locate, Namespaces, Prefixes, Reserve, ReservePacked, Stat, Status};
     matches!(
         request,
-        Locate(_) | Reserve(_) | ReservePacked(..) | List(_) | Stat { .. } | Status | Namespaces
+        Locate(_)
+            | Reserve(_)
+            | ReservePacked(..)
+            | List(_)
+            | Stat { .. }
+            | Status
+            | Namespaces
+            | Prefixes
     )
 }
 
@@ -41,6 +48,8 @@ pub(super) fn heap_bytes(response: &Response) -> usize {
             counters + list(&status.stores, |store| NAMES_BYTES * (2 + store.labels.len()))
         }
         Response::Namespaces(namespaces) => list(namespaces, |namespace| namespace.name.len()),
+        Response::Prefixes(prefixes) => list(prefixes, |it| it.prefix.len()),
+        Response::Credentials(all) => list(all, |it| it.name.len() + it.prefix.len()),
         Response::Flags(flags) => size_of_val(&flags[..]),
         Response::Edited(outcomes) => size_of_val(&outcomes[..]),
         _ => 0,

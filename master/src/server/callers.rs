@@ -2,26 +2,30 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
+use kvmesh_protocol::wire::audit::{self, Actor};
+use kvmesh_protocol::wire::credential::Principal;
 use kvmesh_protocol::wire::handshake::{Greeted, Role};
+use kvmesh_protocol::wire::stream::Stream;
 use kvmesh_protocol::wire::{Address, admission, codec};
-use kvmesh_protocol::{Call, Refusal, Reply, Request, Response, StoreId};
+use kvmesh_protocol::{AskPolicy, Call, Refusal, Reply, Request, Response, StoreId};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
+use super::admission::Admission;
 use super::answer_size::{heap_bytes, may_have_large_answer};
 use super::busy_poll::{BusyPoll, Predictor};
 use super::framing::{Inbound, Outbox};
-use super::mailbox::{Batch, CallerEvent, CallerId, Shared};
-use super::probe;
-use crate::config::is_dialable;
+use super::mailbox::{Batch, CallerEvent, CallerId, NewCaller, Shared};
+use super::{acts, probe};
+use crate::config::{MasterConfig, is_dialable};
 use crate::metrics::{self, Timings};
 use crate::raft::{Node, RequestId};
-use crate::state::HostId;
+use crate::state::{HostId, Now, Origin};
 
 /// Every valid request is shorter. A longer one is refused undecoded, to bound memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -40,6 +44,8 @@ const SERVING_SLICE: Duration = Duration::from_millis(2);
 const MAX_STORES_PER_CALLER: usize = 1024;
 const MAX_PROBES: u64 = 1024;
 const DESCRIPTORS_PER_PROBE: u64 = 32;
+/// How often callers are checked for a withdrawn token or an expired credential.
+const REVIEW_EVERY: Duration = Duration::from_millis(500);
 
 struct Caller {
     outbox: Arc<Outbox>,
@@ -48,6 +54,13 @@ struct Caller {
     /// Our end of its connection.
     local: Address,
     role: Role,
+    principal: Principal,
+    /// Its address, for the audit trail.
+    from: Arc<str>,
+    /// Dropping this closes its connection.
+    _hang_up: oneshot::Sender<()>,
+    /// A store's long poll for its policy, and when that ends.
+    awaits_policy: Option<(RequestId, AskPolicy, Instant)>,
     /// As its last link report had it. Every client that is in use sends those.
     host: Option<HostId>,
     predictor: Predictor,
@@ -56,6 +69,42 @@ struct Caller {
 }
 
 impl Caller {
+    fn new(NewCaller { outbox, local, from, greeted, hang_up }: NewCaller) -> Self {
+        Self {
+            outbox,
+            version: greeted.version,
+            local,
+            role: greeted.role,
+            principal: greeted.caller,
+            from: from.to_string().into(),
+            _hang_up: hang_up,
+            awaits_policy: None,
+            host: None,
+            predictor: Predictor::default(),
+            open: 0,
+            stores: Vec::new(),
+        }
+    }
+
+    /// The prefix of its credential, if it has one and that allows `request`. Only a serving leader
+    /// can tell.
+    fn authorize(
+        &self,
+        request: &Request,
+        node: &mut Node,
+        now: Now,
+    ) -> Result<Option<Arc<str>>, Response> {
+        let Some(id) = self.principal.credential() else { return Ok(None) };
+        if !node.is_serving() {
+            return Err(Response::View(node.view()));
+        }
+        let state = node.state().expect("a serving leader has a state");
+        state.authorize(id, request, now).map(Some).map_err(|denial| {
+            audit::denial(Actor::Proved(self.principal), &self.from, denial.action, &denial.reason);
+            Response::Refused(denial.refusal(id))
+        })
+    }
+
     fn send(&self, call: u64, response: Response) -> io::Result<()> {
         self.outbox.push(self.version, &Reply { id: call, response })
     }
@@ -68,11 +117,17 @@ struct OpenRequest {
     timed: Option<(usize, Instant)>,
     /// The memory that its answer takes while it waits for the other masters.
     answer_bytes: usize,
+    /// The prefix of the caller's credential, to which the answer is cut down.
+    prefix: Option<Arc<str>>,
+    /// For an administrative act: who asked, from where, and for what.
+    act: Option<Box<(Principal, Arc<str>, String)>>,
 }
 
 pub(super) struct Callers {
     shared: Arc<Shared>,
     timings: Timings,
+    admission: Admission,
+    review_at: Instant,
     connected: HashMap<CallerId, Caller>,
     open: HashMap<RequestId, OpenRequest>,
     /// The sum of their `answer_bytes`.
@@ -88,15 +143,18 @@ pub(super) struct Callers {
 }
 
 pub(super) async fn serve(
-    mut stream: TcpStream,
+    stream: Stream<TcpStream>,
+    from: SocketAddr,
     id: CallerId,
     greeted: Greeted,
     shared: &Shared,
 ) -> io::Result<()> {
-    let (outbox, local) = (Arc::new(Outbox::default()), stream.local_addr()?);
-    let local = std::net::SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port());
-    shared.caller_event(CallerEvent::Connected(id, outbox.clone(), local.into(), greeted));
-    let (reader, writer) = stream.split();
+    let (outbox, local) = (Arc::new(Outbox::default()), stream.socket.local_addr()?);
+    let local = SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port()).into();
+    let (hang_up, hung_up) = oneshot::channel();
+    let caller = NewCaller { outbox: outbox.clone(), local, from, greeted, hang_up };
+    shared.caller_event(CallerEvent::Connected(id, caller.into()));
+    let (reader, writer) = tokio::io::split(stream);
     let read = async {
         let mut inbound = Inbound::new(reader, &shared.caller_budget);
         let mut frames = VecDeque::new();
@@ -114,16 +172,19 @@ pub(super) async fn serve(
         biased;
         ended = outbox.write_loop(writer) => ended,
         ended = read => ended,
+        _ = hung_up => Ok(()),
     };
     shared.caller_event(CallerEvent::Closed(id));
     ended
 }
 
 impl Callers {
-    pub fn new(shared: Arc<Shared>, timings: Timings, busy_poll: bool) -> Self {
+    pub fn new(shared: Arc<Shared>, timings: Timings, config: &MasterConfig) -> Self {
         let (connected, open, waiting, polling) = Default::default();
-        let busy_poll = busy_poll.then(BusyPoll::default);
+        let busy_poll = config.busy_poll.then(BusyPoll::default);
         Self {
+            admission: Admission::new(shared.greeter.clone(), config.forbidden_transports.clone()),
+            review_at: Instant::now(),
             shared,
             timings,
             connected,
@@ -140,11 +201,8 @@ impl Callers {
     /// Returns the stores whose connection has closed.
     pub fn handle(&mut self, event: CallerEvent, node: &mut Node) -> Vec<StoreId> {
         match event {
-            CallerEvent::Connected(id, outbox, local, Greeted { role, version, .. }) => {
-                let (host, predictor, stores) = Default::default();
-                let caller =
-                    Caller { outbox, version, local, role, host, predictor, open: 0, stores };
-                self.connected.insert(id, caller);
+            CallerEvent::Connected(id, caller) => {
+                _ = self.connected.insert(id, Caller::new(*caller))
             }
             CallerEvent::Calls(batch) => self.waiting.push_back(batch),
             CallerEvent::View(answer) => _ = answer.send(node.view()),
@@ -203,17 +261,29 @@ impl Callers {
         {
             return refuse(call, Refusal::Busy("too many requests are open; retry".into()));
         }
+        let prefix = match caller.authorize(&request, node, now) {
+            Ok(prefix) => prefix,
+            Err(mut response) => {
+                name_own_address(&mut response, &caller.local);
+                return caller.send(call, response).ok();
+            }
+        };
+        let act = acts::describe(&request).filter(|_| node.is_serving());
+        let act = act.map(|action| Box::new((caller.principal, caller.from.clone(), action)));
         caller.open += 1;
         if let Request::Links(report) = &*request {
             caller.host = Some(HostId::of(&report.host));
         }
-        let host = caller.host;
+        let origin = Origin { host: caller.host, prefix: prefix.clone() };
         caller.predictor.note_request(self.shared.started + now.monotonic);
         self.last_request_id += 1;
         let request_id = self.last_request_id;
         let timed = metrics::operation(&request)
             .map(|operation| (operation, self.shared.started + now.monotonic));
-        self.open.insert(request_id, OpenRequest { caller: id, call, timed, answer_bytes: 0 });
+        self.open.insert(
+            request_id,
+            OpenRequest { caller: id, call, timed, answer_bytes: 0, prefix, act },
+        );
         match &*request {
             Request::Join(_) | Request::Return(_) if node.is_serving() => {
                 self.probe(request_id, request)
@@ -222,12 +292,68 @@ impl Callers {
                 self.note_poll(id, poll.member.store);
                 node.request(request_id, &request, now);
             }
+            Request::Policy(ask) if node.is_serving() => self.await_policy(id, request_id, ask),
+            Request::SetCredential(_) if self.shared.greeter.trust.token.is_none() => {
+                let text = "this cluster has no token, so it admits anyone without a credential; \
+                            give the masters and stores KVMESH_TOKEN or --token-file first";
+                self.reply(request_id, Response::Refused(Refusal::Invalid(text.into())));
+            }
             _ => {
-                node.request_from(host, request_id, &request, now);
+                node.request_from(origin, request_id, &request, now);
                 self.count_answer(id, request_id, node);
             }
         }
         Some(())
+    }
+
+    /// Follows changes to the credentials and the tokens: hangs up on callers who are no longer
+    /// admitted, and tells the stores.
+    pub fn review(&mut self, node: &mut Node) {
+        let has_changed =
+            node.state().is_some_and(|state| self.admission.follow(state.credentials()));
+        let now = Instant::now();
+        if !has_changed && now < self.review_at {
+            return;
+        }
+        self.review_at = now + REVIEW_EVERY;
+        self.admission.reread_tokens();
+        for id in self.connected.keys().copied().collect::<Vec<_>>() {
+            let Caller { principal, from, .. } = &self.connected[&id];
+            let Some(reason) = self.admission.lapse(*principal) else {
+                self.answer_policy(id, now);
+                continue;
+            };
+            // In a rotation every caller comes back at once with the new token, which is no denial.
+            if principal.credential().is_some() {
+                audit::denial(Actor::Proved(*principal), from, "stay connected", &reason);
+            }
+            // For the same reason its stores become suspect only if they then stay silent.
+            self.on_closed(id);
+        }
+    }
+
+    fn await_policy(&mut self, id: CallerId, request_id: RequestId, ask: &AskPolicy) {
+        let (caller, now) =
+            (self.connected.get_mut(&id).expect("it has just called"), Instant::now());
+        let waiting = (request_id, ask.clone(), now + AskPolicy::LONGEST_WAIT - 2 * REVIEW_EVERY);
+        if let Some((superseded, ..)) = caller.awaits_policy.replace(waiting) {
+            self.reply(superseded, Response::Done);
+        }
+        self.answer_policy(id, now);
+    }
+
+    /// Answers a store's long poll, if its policy is out of date or its time is up.
+    fn answer_policy(&mut self, id: CallerId, now: Instant) {
+        let Some(caller) = self.connected.get_mut(&id) else { return };
+        let realm = caller.principal.credential();
+        let is_current = |ask: &AskPolicy| ask.known == Some(self.admission.digest_for(realm));
+        let due = caller.awaits_policy.take_if(|(_, ask, until)| !is_current(ask) || *until <= now);
+        let Some((request_id, ask, _)) = due else { return };
+        let response = match is_current(&ask) {
+            true => Response::Done,
+            false => Response::Policy(self.admission.policy_for(realm, ask.team.as_deref()).into()),
+        };
+        self.reply(request_id, response);
     }
 
     /// Charges a caller for the answer that was just decided, until that is sent.
@@ -265,6 +391,10 @@ impl Callers {
     pub fn reply(&mut self, request_id: RequestId, mut response: Response) {
         let Some(open) = self.open.remove(&request_id) else { return };
         self.waiting_bytes -= open.answer_bytes;
+        if let Some((principal, from, action)) = open.act.as_deref() {
+            audit::act(*principal, from, action, &acts::outcome(&response));
+        }
+        open.prefix.iter().for_each(|prefix| response.restrict_to(prefix));
         let Some(caller) = self.connected.get_mut(&open.caller) else { return };
         caller.open -= 1;
         caller.outbox.redeem(open.answer_bytes);
@@ -291,7 +421,12 @@ impl Callers {
     }
 
     fn on_closed(&mut self, id: CallerId) -> Vec<StoreId> {
-        let mut stores = self.connected.remove(&id).map(|caller| caller.stores).unwrap_or_default();
+        let Some(Caller { mut stores, awaits_policy, .. }) = self.connected.remove(&id) else {
+            return Vec::new();
+        };
+        awaits_policy
+            .into_iter()
+            .for_each(|(request_id, ..)| self.reply(request_id, Response::Done));
         stores.retain(|store| {
             self.polling.get(store) == Some(&id) && self.polling.remove(store).is_some()
         });

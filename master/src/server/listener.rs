@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::wire::admission::{self, Listener, PendingStream, Policy};
+use kvmesh_protocol::wire::audit::{self, Actor};
 use kvmesh_protocol::wire::handshake::{Greeted, HandshakeError, Role};
+use kvmesh_protocol::wire::stream::Stream;
 use kvmesh_protocol::{Call, Refusal, Reply, Response};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -52,22 +54,25 @@ pub(super) async fn accept(listener: TcpListener, shared: Arc<Shared>) {
 }
 
 impl Acceptor {
-    async fn serve(
-        &self,
-        mut stream: PendingStream,
-        from: SocketAddr,
-        id: CallerId,
-    ) -> io::Result<()> {
+    async fn serve(&self, socket: PendingStream, from: SocketAddr, id: CallerId) -> io::Result<()> {
         let shared = &self.shared;
-        set_options(stream.socket())?;
-        let greeted =
-            match timeout(HANDSHAKE_TIMEOUT, shared.greeter.answer_async(&mut stream)).await? {
-                Ok(greeted) => greeted,
+        set_options(socket.socket())?;
+        let admit = |stream: Stream<PendingStream>| stream.map(PendingStream::admit);
+        let (stream, greeted) =
+            match timeout(HANDSHAKE_TIMEOUT, shared.greeter.accept(socket)).await? {
+                Ok(accepted) => accepted,
                 Err(HandshakeError::Io(error)) => return Err(error),
+                Err(error) if error.audit(&from.to_string()) => return Ok(()),
                 Err(error) => return Err(self.refuse(from, error.to_string())),
             };
         let permit = match greeted.role {
-            Role::Master => return peers::serve(stream.admit(), greeted.version, shared).await,
+            Role::Master if greeted.caller.credential().is_some() => {
+                let (actor, reason) =
+                    (Actor::Proved(greeted.caller), "that needs the cluster token");
+                audit::denial(actor, &from.to_string(), "join as a master", reason);
+                return Ok(());
+            }
+            Role::Master => return peers::serve(admit(stream), greeted.version, shared).await,
             Role::Probe | Role::Engine => return Ok(()),
             Role::Line => self.extra_connections.try_acquire().map_err(io::Error::other)?,
             Role::Client | Role::Relay => match self.callers.try_acquire() {
@@ -78,13 +83,13 @@ impl Acceptor {
                 }
             },
         };
-        if let Err(short) = admission::check_reserve(stream.socket()) {
+        if let Err(short) = admission::check_reserve(stream.socket.socket()) {
             drop(permit);
             return self.turn_away(stream, from, greeted, short.to_string()).await;
         }
         match greeted.role {
-            Role::Relay => relay::serve(stream.admit(), greeted.version, shared).await,
-            _ => callers::serve(stream.admit(), id, greeted, shared).await,
+            Role::Relay => relay::serve(admit(stream), greeted, shared).await,
+            _ => callers::serve(admit(stream), from, id, greeted, shared).await,
         }
     }
 
@@ -92,7 +97,7 @@ impl Acceptor {
     /// among the pending connections, whose number is bounded.
     async fn turn_away(
         &self,
-        mut stream: PendingStream,
+        mut stream: Stream<PendingStream>,
         from: SocketAddr,
         greeted: Greeted,
         cause: String,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -60,8 +61,18 @@ pub(super) struct Batch {
     pub rest: oneshot::Sender<VecDeque<Bytes>>,
 }
 
+pub(super) struct NewCaller {
+    pub outbox: Arc<Outbox>,
+    /// Our end of its connection.
+    pub local: Address,
+    pub from: SocketAddr,
+    pub greeted: Greeted,
+    /// Dropping this closes the connection.
+    pub hang_up: oneshot::Sender<()>,
+}
+
 pub(super) enum CallerEvent {
-    Connected(CallerId, Arc<Outbox>, Address, Greeted),
+    Connected(CallerId, Box<NewCaller>),
     Calls(Batch),
     Closed(CallerId),
     View(oneshot::Sender<View>),

@@ -3,6 +3,8 @@
 //! The actor and every connection share one thread. Only disk writes and snapshots use others.
 
 mod actor;
+mod acts;
+mod admission;
 mod answer_size;
 mod bootstrap;
 mod busy_poll;
@@ -29,8 +31,7 @@ use std::time::Instant;
 
 use actix::{Addr, AsyncContext, Context};
 use kvmesh_protocol::Member;
-use kvmesh_protocol::wire::Incarnation;
-use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::handshake::Greeter;
 use tokio::sync::oneshot;
 use tokio::time::MissedTickBehavior;
 
@@ -48,6 +49,7 @@ use crate::{MasterConfig, MasterError};
 /// Runs a master on this thread until it is stopped or fails.
 pub(crate) fn run(
     mut config: MasterConfig,
+    greeter: Greeter,
     listener: TcpListener,
     on_start: impl FnOnce(Addr<Server>) -> Result<(), MasterError>,
 ) -> Result<(), MasterError> {
@@ -61,7 +63,7 @@ pub(crate) fn run(
         let context = Context::<Server>::new();
         let shared = Arc::new(Shared {
             mailbox: context.address().recipient(),
-            greeter: Greeter::new(config.trust.clone(), Role::Master, Incarnation::mint()),
+            greeter,
             caller_budget: Budget::default(),
             peer_budget: Budget::default(),
             supported_version: node.supported_version(),
@@ -75,7 +77,7 @@ pub(crate) fn run(
         };
         let disk = dir.map(|dir| DiskWriter::start(dir, timings.sync_seconds.clone(), report));
         let (ended, end) = oneshot::channel();
-        let callers = Callers::new(shared.clone(), timings.clone(), config.busy_poll);
+        let callers = Callers::new(shared.clone(), timings.clone(), &config);
         let peers = Peers::new(shared.clone(), identity, config.listen.clone());
         let mut server =
             Server::new(node, disk.transpose()?, callers, peers, timings, shared.clone(), ended);

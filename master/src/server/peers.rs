@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::wire::handshake::{HandshakeError, Role};
+use kvmesh_protocol::wire::stream::Stream;
 use kvmesh_protocol::wire::{Address, codec, resolver};
 use kvmesh_protocol::{MasterId, Member};
 use parking_lot::Mutex;
@@ -152,10 +153,10 @@ async fn maintain_connection(to: Member, outbound: Arc<Outbound>, shared: Arc<Sh
     let (mut pause, mut last_problem) = (FIRST_REDIAL, None);
     loop {
         match timeout(DIAL_TIMEOUT, open(&to, &shared)).await {
-            Ok(Ok((mut stream, version))) => {
+            Ok(Ok((stream, version))) => {
                 (pause, last_problem) = (FIRST_REDIAL, None);
                 *outbound.version.lock() = Some(version);
-                let (mut reader, writer) = stream.split();
+                let (mut reader, writer) = tokio::io::split(stream);
                 tokio::select! {
                     biased;
                     _ = outbound.outbox.write_loop(writer) => {}
@@ -188,17 +189,17 @@ impl From<io::Error> for DialError {
     }
 }
 
-async fn open(to: &Member, shared: &Shared) -> Result<(TcpStream, u16), DialError> {
+async fn open(to: &Member, shared: &Shared) -> Result<(Stream<TcpStream>, u16), DialError> {
     let (mut stream, version) = match socket::dial(&to.address, &shared.greeter).await {
         Ok((stream, greeted)) if greeted.role == Role::Master => (stream, greeted.version),
         Ok(_) => return Err(DialError::Refused("what listens there is not a master".into())),
         Err(HandshakeError::Io(error)) if resolver::is_unresolved(&error) => {
             return Err(DialError::Refused(error.to_string()));
         }
-        Err(HandshakeError::Io(_)) => return Err(DialError::Unreachable),
+        Err(HandshakeError::Io(_) | HandshakeError::Redial) => return Err(DialError::Unreachable),
         Err(error) => return Err(DialError::Refused(error.to_string())),
     };
-    rustix::net::sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_MS)
+    rustix::net::sockopt::set_tcp_user_timeout(&stream.socket, UNACKNOWLEDGED_MS)
         .map_err(io::Error::from)?;
     let from = shared.ask(Event::Introduce).await?;
     write_one(&mut stream, version, &Opening { to: to.id, purpose: Purpose::Messages, from })
@@ -212,7 +213,11 @@ async fn open(to: &Member, shared: &Shared) -> Result<(TcpStream, u16), DialErro
 }
 
 /// Receives from a master that has dialled us.
-pub(super) async fn serve(mut stream: TcpStream, version: u16, shared: &Shared) -> io::Result<()> {
+pub(super) async fn serve(
+    mut stream: Stream<TcpStream>,
+    version: u16,
+    shared: &Shared,
+) -> io::Result<()> {
     let Opening { to, purpose, from } = timeout(HANDSHAKE_TIMEOUT, read_one(&mut stream)).await??;
     let ours = shared.ask(Event::Introduce).await?;
     // Sent even to one that we will refuse, so that it can tell if the fault is its own.

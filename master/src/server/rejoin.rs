@@ -20,12 +20,12 @@ pub(super) async fn find_leader(
     peers: &[Member],
     shared: &Shared,
 ) -> Option<(Address, Vec<MasterStatus>)> {
-    let trust = &shared.greeter.trust;
+    let greeter = &shared.greeter;
     for peer in peers {
-        if let Some(Response::View(view)) = call(&peer.address, trust, Request::View).await
+        if let Some(Response::View(view)) = call(&peer.address, greeter, Request::View).await
             && let Some(leader) = view.members.into_iter().find(|it| Some(it.id) == view.leader)
             && let Some(Response::Status(status)) =
-                call(&leader.address, trust, Request::Status).await
+                call(&leader.address, greeter, Request::Status).await
         {
             return Some((leader.address, status.masters));
         }
@@ -46,9 +46,7 @@ async fn attempt(own: &Member, peers: &[Member], shared: &Shared) -> Result<(), 
     let found = find_leader(peers, shared).await;
     let (leader, masters) = found.ok_or("no leader; most of the masters must be running")?;
     let change =
-        async |change| match call(&leader, &shared.greeter.trust, Request::ChangeMember(change))
-            .await
-        {
+        async |change| match call(&leader, &shared.greeter, Request::ChangeMember(change)).await {
             Some(Response::Done) => Ok(()),
             Some(Response::Refused(refusal)) => Err(refusal.to_string()),
             _ => Err(format!("the leader at {leader} did not answer")),

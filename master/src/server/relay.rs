@@ -6,7 +6,10 @@
 
 use std::io;
 
+use kvmesh_protocol::wire::audit::{self, Actor};
+use kvmesh_protocol::wire::handshake::Greeted;
 use kvmesh_protocol::wire::relay::{Relay, Relayed};
+use kvmesh_protocol::wire::stream::Stream;
 use kvmesh_protocol::wire::{admission, resolver};
 use tokio::io::copy;
 use tokio::net::TcpStream;
@@ -18,19 +21,32 @@ use super::probe;
 use super::socket::{HANDSHAKE_TIMEOUT, set_options};
 
 /// Serves a connection with `Role::Relay`.
-pub(super) async fn serve(mut caller: TcpStream, version: u16, shared: &Shared) -> io::Result<()> {
-    if let Relay::Probe(address, incarnation) =
-        timeout(HANDSHAKE_TIMEOUT, read_one(&mut caller)).await??
-    {
-        let answer: Relayed = probe::directly(&address, incarnation, &shared.greeter).await;
-        return write_one(&mut caller, version, &answer).await;
+pub(super) async fn serve(
+    mut caller: Stream<TcpStream>,
+    greeted: Greeted,
+    shared: &Shared,
+) -> io::Result<()> {
+    let version = greeted.version;
+    match timeout(HANDSHAKE_TIMEOUT, read_one(&mut caller)).await?? {
+        Relay::ToLeader => {}
+        Relay::Probe(..) if greeted.caller.credential().is_some() => {
+            let (from, reason) =
+                (caller.socket.peer_addr()?.to_string(), "that needs the cluster token");
+            audit::denial(Actor::Proved(greeted.caller), &from, "have an address probed", reason);
+            return write_one(&mut caller, version, &Relayed::Err(format!("denied: {reason}")))
+                .await;
+        }
+        Relay::Probe(address, incarnation) => {
+            let answer: Relayed = probe::directly(&address, incarnation, &shared.greeter).await;
+            return write_one(&mut caller, version, &answer).await;
+        }
     }
     let leader = async { timeout(HANDSHAKE_TIMEOUT, connect_to_leader(shared)).await? }.await;
     let answer: Relayed = leader.as_ref().map(drop).map_err(io::Error::to_string);
     write_one(&mut caller, version, &answer).await?;
     let mut leader = leader?;
     let ((mut calls, mut to_caller), (mut replies, mut to_leader)) =
-        (caller.split(), leader.split());
+        (caller.socket.split(), leader.split());
     // Either end's close ends both, so that the other learns of it as on a direct connection.
     tokio::select! {
         ended = copy(&mut calls, &mut to_leader) => ended.map(drop),

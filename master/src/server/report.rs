@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use actix::Message;
-use kvmesh_protocol::wire::Trust;
-use kvmesh_protocol::{NamespaceStatus, Request, Response, Status, View};
+use kvmesh_protocol::wire::credential::CredentialId;
+use kvmesh_protocol::wire::handshake::Greeter;
+use kvmesh_protocol::{NamespaceStatus, PrefixStatus, Request, Response, Status, View};
 use tokio::sync::OnceCell;
 
 use super::socket;
 use crate::metrics::Timings;
 use crate::raft::Health;
+use crate::state::Credentials;
 
 const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -22,6 +24,8 @@ pub(crate) struct Report {
     pub timings: Timings,
     /// Only a serving leader knows these.
     pub catalog: Option<(Status, Vec<NamespaceStatus>)>,
+    pub prefixes: Vec<PrefixStatus>,
+    pub(super) credentials: Credentials,
     pub(super) leaders_status: OnceCell<Option<Status>>,
 }
 
@@ -32,14 +36,19 @@ impl Message for Ask {
 }
 
 impl Report {
+    /// The prefix of a credential.
+    pub fn prefix_of(&self, id: CredentialId) -> Option<&str> {
+        self.credentials.get(&id.0).map(|credential| &*credential.prefix)
+    }
+
     /// The cluster's status: our own if we lead, or else the leader's if it answers.
-    pub async fn cluster_status(&self, trust: &Trust) -> Option<&Status> {
+    pub async fn cluster_status(&self, greeter: &Greeter) -> Option<&Status> {
         if let Some((status, _)) = &self.catalog {
             return Some(status);
         }
         let leader = self.view.members.iter().find(|it| Some(it.id) == self.view.leader)?;
         let ask = || async {
-            let call = socket::call(&leader.address, trust, Request::Status);
+            let call = socket::call(&leader.address, greeter, Request::Status);
             match tokio::time::timeout(LEADER_TIMEOUT, call).await {
                 Ok(Some(Response::Status(status))) => Some(*status),
                 _ => None,

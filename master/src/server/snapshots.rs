@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::MasterId;
+use kvmesh_protocol::wire::handshake::Callee;
 use kvmesh_protocol::wire::resolver::Lookup;
+use kvmesh_protocol::wire::stream::Stream;
 use kvmesh_protocol::wire::{Address, frame};
 
 use super::introduction::{Introduction, Opening, Purpose};
@@ -58,27 +60,28 @@ fn send(
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(STALL_TIMEOUT))?;
     socket.set_write_timeout(Some(STALL_TIMEOUT))?;
-    let version = shared.greeter.call(&mut socket).map_err(io::Error::other)?.version;
-    let mut bytes = Vec::new();
-    frame::append_for(version, opening, &mut bytes)?;
+    let greeted = shared.greeter.connect_blocking(&mut socket, Callee::at(address));
+    let (tls, greeted) = greeted.map_err(io::Error::other)?;
+    let (mut socket, mut bytes) = (Stream { socket, tls }, Vec::new());
+    frame::append_for(greeted.version, opening, &mut bytes)?;
     socket.write_all(&bytes)?;
     // The receiver checks our introduction, and hangs up if it refuses it.
     frame::read::<Introduction>(&mut socket)?;
     stream::write(&mut socket, meta, chunks, || !shared.mailbox.connected())?;
-    socket.set_read_timeout(Some(ACKNOWLEDGEMENT_TIMEOUT))?;
+    socket.socket.set_read_timeout(Some(ACKNOWLEDGEMENT_TIMEOUT))?;
     frame::read(&mut socket)
 }
 
 /// Hands a connection on which a snapshot is about to arrive to the disk's threads.
 pub(super) fn receive(
-    stream: tokio::net::TcpStream,
+    stream: Stream<tokio::net::TcpStream>,
     from: MasterId,
     term: u64,
     shared: &Shared,
 ) -> io::Result<()> {
     let stream = stream.into_std()?;
-    stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+    stream.socket.set_nonblocking(false)?;
+    stream.socket.set_read_timeout(Some(STALL_TIMEOUT))?;
     shared.mailbox.do_send(Event::Disk(Job::Receive { from, term, stream }));
     Ok(())
 }

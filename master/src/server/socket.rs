@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvmesh_protocol::wire::handshake::{Greeted, Greeter, HandshakeError, Role};
-use kvmesh_protocol::wire::{Address, Incarnation, Trust, codec, resolver};
+use kvmesh_protocol::wire::handshake::{Callee, Greeted, Greeter, HandshakeError, Role};
+use kvmesh_protocol::wire::stream::Stream;
+use kvmesh_protocol::wire::{Address, Incarnation, codec, resolver};
 use kvmesh_protocol::{Call, Reply, Request, Response};
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
@@ -23,17 +24,27 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 pub(super) async fn dial(
     address: &Address,
     greeter: &Greeter,
-) -> Result<(TcpStream, Greeted), HandshakeError> {
-    let mut stream = resolver::connect(address, RESOLVE_WITHIN).await?;
-    set_options(&stream)?;
-    let greeted = greeter.call_async(&mut stream).await?;
-    Ok((stream, greeted))
+) -> Result<(Stream<TcpStream>, Greeted), HandshakeError> {
+    let attempt = || async {
+        let socket = resolver::connect(address, RESOLVE_WITHIN).await?;
+        set_options(&socket)?;
+        greeter.connect(socket, Callee::at(address)).await
+    };
+    match attempt().await {
+        Err(HandshakeError::Redial) => attempt().await,
+        outcome => outcome,
+    }
 }
 
 /// Asks another master as a client would, over a connection of its own.
-pub(super) async fn call(address: &Address, trust: &Trust, request: Request) -> Option<Response> {
+pub(super) async fn call(
+    address: &Address,
+    greeter: &Greeter,
+    request: Request,
+) -> Option<Response> {
     let exchange = async {
-        let greeter = Greeter::new(trust.clone(), Role::Client, Incarnation::mint());
+        let greeter =
+            Greeter { role: Role::Client, incarnation: Incarnation::mint(), ..greeter.clone() };
         let (mut stream, greeted) = dial(address, &greeter).await.ok()?;
         let call = Call { id: 0, request: Arc::new(request) };
         write_one(&mut stream, greeted.version, &call).await.ok()?;

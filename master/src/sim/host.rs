@@ -169,7 +169,8 @@ impl Driver for Process<'_> {
             host.last_request_id += 1;
             host.open.insert(host.last_request_id, caller);
             let from = HostId::of(&format!("store-{}", caller.1 % CALLING_HOSTS));
-            node.request_from(Some(from), host.last_request_id, &request, now);
+            let origin = crate::state::Origin { host: Some(from), prefix: None };
+            node.request_from(origin, host.last_request_id, &request, now);
         }
         !host.waiting.is_empty()
     }

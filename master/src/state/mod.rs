@@ -7,13 +7,17 @@
 #[cfg(test)]
 mod tests;
 
-use kvmesh_protocol::wire::ClusterId;
-use kvmesh_protocol::{NamespaceStatus, Request, Status, StoreId};
+use std::sync::Arc;
 
+use kvmesh_protocol::wire::ClusterId;
+use kvmesh_protocol::wire::credential::CredentialId;
+use kvmesh_protocol::{NamespaceStatus, PrefixStatus, Request, Status, StoreId};
+
+pub use crate::catalog::teams::Credentials;
 use crate::catalog::{self, Catalog};
 pub use crate::catalog::{CatalogError, ClusterVersion, Snapshot};
 use crate::leader::{self, Leader};
-pub use crate::leader::{Answer, HostId, Now, RequestId, WaitFor};
+pub use crate::leader::{Answer, Denial, HostId, Now, Origin, RequestId, WaitFor};
 use crate::settings::Settings;
 
 /// One master's copy of the replicated state.
@@ -100,20 +104,33 @@ impl State {
     /// Decides one request, which only a leader may be given. Its answer comes from
     /// [`State::take_answers`]: at once, or for a poll perhaps after a later call.
     pub fn handle(&mut self, id: RequestId, request: &Request, now: Now) {
-        self.handle_from(None, id, request, now);
+        self.handle_from(Origin::default(), id, request, now);
     }
 
-    /// As [`State::handle`], with the caller's host if that is known. Only then do its reads count
-    /// towards making an object hot.
-    pub fn handle_from(
-        &mut self,
-        host: Option<HostId>,
-        id: RequestId,
+    /// As [`State::handle`], with what is known of the caller.
+    pub fn handle_from(&mut self, origin: Origin, id: RequestId, request: &Request, now: Now) {
+        let leader = self.leader.as_mut().expect("only a leader is given requests");
+        leader.handle(&mut self.catalog, id, request, origin, now);
+    }
+
+    /// The prefix of a credential, if that allows `request`.
+    pub fn authorize(
+        &self,
+        id: CredentialId,
         request: &Request,
         now: Now,
-    ) {
-        let leader = self.leader.as_mut().expect("only a leader is given requests");
-        leader.handle(&mut self.catalog, id, request, host, now);
+    ) -> Result<Arc<str>, Denial> {
+        leader::authorize(&self.catalog, id, request, now.unix.as_millis() as u64)
+    }
+
+    /// All credentials, with their keys.
+    pub fn credentials(&self) -> &Credentials {
+        self.catalog.credentials()
+    }
+
+    /// The prefixes that have settings or a credential, by name. Only a leader lists any.
+    pub fn prefixes(&self) -> Vec<PrefixStatus> {
+        self.leader.as_ref().map(|leader| leader.prefixes(&self.catalog)).unwrap_or_default()
     }
 
     /// Checks timeouts, and runs one bounded step of each background task. Call it at least every

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -117,7 +118,8 @@ impl DataDir {
         let log = path.join("log").into_os_string().into_string().map_err(|_| {
             MasterError::Config(format!("--data-dir {} is not UTF-8; rename it", path.display()))
         })?;
-        fs::create_dir_all(&log).map_err(failed)?;
+        // The log holds the keys of credentials.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&log).map_err(failed)?;
         let lock = open("lock")?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => MasterError::DataDirInUse(path.into()),

@@ -6,6 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use kvmesh_protocol::wire::codec::Format;
@@ -126,7 +127,10 @@ impl SyncedFile {
     const SYNC_EVERY_BYTES: usize = 4 << 20;
 
     pub fn create(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { file: File::create(&path)?, path, unsynced_bytes: 0 })
+        // A snapshot holds the keys of credentials.
+        let file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        Ok(Self { file, path, unsynced_bytes: 0 })
     }
 
     pub fn keep_as(self, path: &Path) -> io::Result<()> {

@@ -10,6 +10,7 @@ use std::time::Instant;
 use crossbeam_channel::{Receiver, Sender};
 use kvmesh_protocol::MasterId;
 use kvmesh_protocol::wire::frame;
+use kvmesh_protocol::wire::stream::Stream;
 use prometheus_client::metrics::histogram::Histogram;
 use raft_engine::LogBatch;
 
@@ -34,7 +35,7 @@ pub(crate) enum Job {
     Receive {
         from: MasterId,
         term: u64,
-        stream: TcpStream,
+        stream: Stream<TcpStream>,
     },
 }
 
@@ -185,24 +186,29 @@ impl Writer {
         Ok(())
     }
 
-    fn receive(&mut self, from: MasterId, term: u64, stream: TcpStream) -> Result<(), MasterError> {
+    fn receive(
+        &mut self,
+        from: MasterId,
+        term: u64,
+        mut stream: Stream<TcpStream>,
+    ) -> Result<(), MasterError> {
         // Out of descriptors. The leader will try again.
-        let Ok(handle) = stream.try_clone() else { return Ok(()) };
+        let Ok(handle) = stream.socket.try_clone() else { return Ok(()) };
         let earlier = self.cancel_receiving();
         let thread = self.shared.spawn("kvmesh-snapshot", move |it| {
             _ = earlier.map(JoinHandle::join);
-            match it.dir.receive_snapshot(&stream)? {
+            match it.dir.receive_snapshot(&mut stream)? {
                 Ok(snapshot) => {
                     (it.report)(Ok(Input::SnapshotReceived {
                         from,
                         term,
                         snapshot: snapshot.into(),
                     }));
-                    _ = frame::write(&mut &stream, &());
+                    _ = frame::write(&mut stream, &());
                 }
                 Err(error) => tracing::warn!("dropped a snapshot from master {from}: {error}"),
             }
-            _ = stream.shutdown(Shutdown::Both);
+            _ = stream.socket.shutdown(Shutdown::Both);
             Ok(())
         })?;
         self.receiving = Some((handle, thread));

@@ -1,5 +1,7 @@
 //! The commands that observe and administer a cluster.
 
+pub mod backup;
+pub mod credential;
 pub mod doctor;
 mod drain;
 pub mod health;

@@ -9,12 +9,13 @@ use kvmesh_master::{EvictionPolicy, Master, MasterConfig};
 use kvmesh_protocol::Member;
 use kvmesh_wire::parse_switch;
 
+use super::http::GuardArgs;
 use crate::cli::support::connect::TrustArgs;
 use crate::cli::support::output::say;
 use crate::cli::support::settings::{positive_duration, split_pair};
 use crate::cli::support::signals::Stop;
 use crate::cli::support::usage::usage;
-use crate::{Address, DEFAULT_MASTER, MasterId, Size, Trust};
+use crate::{Address, DEFAULT_MASTER, MasterId, Size, Transport};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,6 +54,11 @@ pub struct CatalogArgs {
     /// Serve the status page, /metrics, /healthz and /readyz here
     #[arg(long, env = "KVMESH_HTTP", value_name = "ADDR")]
     http: Option<Address>,
+    #[command(flatten)]
+    guard: GuardArgs,
+    /// Let no store offer these transports, such as rdma,mnnvl, which TLS does not encrypt
+    #[arg(long, env = "KVMESH_FORBID_TRANSPORT", value_name = "NAME", value_delimiter = ',')]
+    forbid_transport: Vec<Transport>,
     /// Keep the cluster version at or below this, so that an older release can be put back
     #[arg(long, env = "KVMESH_MAX_CLUSTER_VERSION", value_name = "N")]
     max_cluster_version: Option<NonZeroU16>,
@@ -115,9 +121,13 @@ fn parse_share(text: &str) -> Result<f64> {
 }
 
 impl CatalogArgs {
-    pub fn config(self, listen: Address, trust: Trust) -> Result<MasterConfig> {
+    pub fn config(self, listen: Address, trust: &TrustArgs) -> Result<MasterConfig> {
         let mut config = MasterConfig::new(listen);
-        (config.data_dir, config.http, config.trust) = (self.data_dir, self.http, trust);
+        (config.data_dir, config.http) = (self.data_dir, self.http);
+        (config.trust, config.tls) = (trust.read()?, trust.tls()?);
+        (config.http_tls, config.http_auth) = self.guard.demands();
+        config.forbidden_transports =
+            self.forbid_transport.iter().map(Transport::to_string).collect();
         config.busy_poll = self.busy_poll.unwrap_or(config.busy_poll);
         let settings = &mut config.settings;
         settings.suspect_after = self.suspect_after.unwrap_or(settings.suspect_after);
@@ -176,7 +186,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let among_peers = args.peers.iter().find(|peer| peer.id == id).map(|peer| peer.address.clone());
     let listen = args.listen.or(among_peers).unwrap_or(DEFAULT_MASTER.parse()?);
-    let mut config = args.catalog.config(listen, args.trust.read()?)?;
+    let mut config = args.catalog.config(listen, &args.trust)?;
     (config.id, config.peers, config.join) = (id, args.peers, join);
     config.rejoin = args.rejoin.unwrap_or(true);
     config.founding_needs_all = advertised.is_some();
@@ -196,9 +206,11 @@ pub fn start(config: MasterConfig) -> Result<(Master, String)> {
         Some(dir) => format!("keeps its log in {dir:?}"),
         None => "keeps its log in memory (no --data-dir)".to_owned(),
     };
+    let scheme = if config.http_tls { "https" } else { "http" };
     let master = Master::start(config)
         .map_err(|error| if error.is_usage() { usage(error) } else { error.into() })?;
-    let http = master.http_address().map(|at| format!(", serves http://{at}")).unwrap_or_default();
+    let http =
+        master.http_address().map(|at| format!(", serves {scheme}://{at}")).unwrap_or_default();
     let description = format!("{log}{http} and listens on {}", master.address());
     Ok((master, description))
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::http::GuardArgs;
 use crate::cli::support::connect::TrustArgs;
 use crate::cli::support::output::say;
-use crate::cli::support::settings::split_pair;
+use crate::cli::support::settings::{prefix, split_pair};
 use crate::cli::support::signals::Stop;
 use crate::cli::support::usage::usage;
 use crate::transfer::SocketDir;
-use crate::{Address, Addresses, DEFAULT_MASTER, Size, Store, StoreConfig, Transports, Trust};
+use crate::{Address, Addresses, DEFAULT_MASTER, Size, Store, StoreConfig, Transports};
 
 const JOIN_CHECK: Duration = Duration::from_millis(100);
 
@@ -29,6 +30,11 @@ pub struct Args {
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, env = "KVMESH_HTTP", value_name = "ADDR")]
     http: Option<Address>,
+    #[command(flatten)]
+    guard: GuardArgs,
+    /// Dedicate it to the namespaces within this prefix: it holds all of them, and no others
+    #[arg(long, env = "KVMESH_TEAM", value_name = "PREFIX", value_parser = prefix)]
+    team: Option<String>,
     #[command(flatten)]
     lending: LendingArgs,
     #[command(flatten)]
@@ -84,7 +90,12 @@ fn parse_label(text: &str) -> Result<(String, String)> {
 }
 
 impl LendingArgs {
-    pub fn config(self, masters: Addresses, memory: Size, trust: Trust) -> Result<StoreConfig> {
+    pub fn config(
+        self,
+        masters: Addresses,
+        memory: Size,
+        trust: &TrustArgs,
+    ) -> Result<StoreConfig> {
         let mut config = StoreConfig::new(masters, memory.0);
         for (device, Size(bytes)) in self.gpu {
             if config.gpus.insert(device, bytes).is_some() {
@@ -99,7 +110,8 @@ impl LendingArgs {
         if config.memory == 0 && config.gpus.values().all(|bytes| *bytes == 0) {
             return Err(usage("--memory is 0 and no --gpu is lent; a store must lend something"));
         }
-        (config.advertise, config.trust) = (self.advertise, trust);
+        (config.advertise, config.trust, config.tls) =
+            (self.advertise, trust.read()?, trust.tls()?);
         config.memory_dir = self.memory_dir;
         config.host = self.host.unwrap_or(config.host);
         config.labels.extend(self.label);
@@ -110,8 +122,9 @@ impl LendingArgs {
 
 pub fn run(args: Args) -> Result<()> {
     let memory = args.memory.unwrap_or_default();
-    let mut config = args.lending.config(args.master, memory, args.trust.read()?)?;
-    (config.listen, config.http) = (args.listen, args.http);
+    let mut config = args.lending.config(args.master, memory, &args.trust)?;
+    (config.listen, config.http, config.team) = (args.listen, args.http, args.team);
+    (config.http_tls, config.http_auth) = args.guard.demands();
     for address in config.http.iter().chain([&config.listen]) {
         let mut sockets = address.resolve().unwrap_or_default().into_iter();
         sockets.try_for_each(|socket| config.trust.check_listen(socket)).map_err(usage)?;
@@ -119,8 +132,9 @@ pub fn run(args: Args) -> Result<()> {
 
     let stop = Stop::listen()?;
     let lent = describe(&config);
+    let scheme = if config.http_tls { "https" } else { "http" };
     let store = start(config)?;
-    let serves = store.http_address().map(|address| format!(", serves http://{address}"));
+    let serves = store.http_address().map(|address| format!(", serves {scheme}://{address}"));
     let Some(address) = join(&store, &stop, || Ok(()))? else { return Ok(()) };
     // A closed standard output must not stop a server.
     let _ =

@@ -30,12 +30,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let trust = args.trust.read()?;
-    let mut config = args.lending.config(args.listen.clone().into(), args.memory, trust.clone())?;
+    let mut config = args.lending.config(args.listen.clone().into(), args.memory, &args.trust)?;
     config.listen = args.listen.with_port(0);
 
     let stop = Stop::listen()?;
-    let (master, description) = master::start(args.catalog.config(args.listen, trust)?)?;
+    let (master, description) = master::start(args.catalog.config(args.listen, &args.trust)?)?;
     let dialable = dialable(&master.address());
     if dialable != master.address() && config.advertise.is_none() {
         // The route to its own master is loopback, which would be useless to other hosts.

@@ -5,20 +5,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use kvmesh_protocol::{DEFAULT_NAMESPACE, limits};
+use kvmesh_wire::tls::Tls;
 use kvmesh_wire::{parse_duration, parse_switch};
 
 use super::settings::{TOKEN_VARIABLE, positive_duration, variable};
 use super::usage::usage;
 use crate::transfer::Peer;
-use crate::{Address, Addresses, Client, ClientOptions, DEFAULT_MASTER, Token, Transports, Trust};
+use crate::{
+    Address, Addresses, Client, ClientOptions, DEFAULT_MASTER, TlsOptions, Token, Transports, Trust,
+};
 
 /// A copy that is slower than this has stalled.
 const SLOWEST_BYTES_PER_SECOND: u64 = 20_000_000;
 
-/// The cluster token, and whether one is required.
+/// The token or credential, whether one is required, and the certificates.
 #[derive(clap::Args, Clone)]
 pub struct TrustArgs {
-    /// A file that holds the cluster token; or put the token itself in KVMESH_TOKEN
+    /// A file of tokens or credentials, one a line; or put one in KVMESH_TOKEN
     #[arg(long, env = "KVMESH_TOKEN_FILE", value_name = "FILE")]
     #[arg(global = true, help_heading = "Cluster")]
     token_file: Option<PathBuf>,
@@ -27,9 +30,36 @@ pub struct TrustArgs {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(global = true, help_heading = "Cluster")]
     insecure: Option<bool>,
+    /// This process's certificate, as PEM; with it, all TCP connections use TLS
+    #[arg(long, env = "KVMESH_TLS_CERT", value_name = "FILE", global = true, help_heading = "TLS")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key
+    #[arg(long, env = "KVMESH_TLS_KEY", value_name = "FILE", global = true, help_heading = "TLS")]
+    tls_key: Option<PathBuf>,
+    /// The authorities whose certificates peers may show
+    #[arg(long, env = "KVMESH_TLS_CA", value_name = "FILE", global = true, help_heading = "TLS")]
+    tls_ca: Option<PathBuf>,
+    /// The name that servers' certificates must have [default: the host that is dialled]
+    #[arg(long, env = "KVMESH_TLS_NAME", value_name = "NAME", global = true, help_heading = "TLS")]
+    tls_name: Option<String>,
+    /// Also work with peers that have no TLS, while a cluster changes over
+    #[arg(long, env = "KVMESH_TLS_OPTIONAL", value_name = "BOOL", value_parser = parse_switch)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(global = true, help_heading = "TLS")]
+    tls_optional: Option<bool>,
 }
 
 impl TrustArgs {
+    pub fn tls(&self) -> Result<TlsOptions> {
+        let mut tls = TlsOptions::default();
+        (tls.cert, tls.key, tls.ca) =
+            (self.tls_cert.clone(), self.tls_key.clone(), self.tls_ca.clone());
+        (tls.name, tls.optional) = (self.tls_name.clone(), self.tls_optional.unwrap_or(false));
+        // Loaded here too, so that a wrong file counts as wrong usage.
+        Tls::load(&tls).map_err(usage)?;
+        Ok(tls)
+    }
+
     pub fn read(&self) -> Result<Trust> {
         let token = match (&self.token_file, variable(TOKEN_VARIABLE)) {
             (Some(path), _) => Some(Token::read(path).map_err(usage)?),
@@ -61,7 +91,7 @@ impl ClusterArgs {
     pub fn options(&self) -> Result<ClientOptions> {
         let mut options = ClientOptions::default();
         options.masters = self.master.clone();
-        options.trust = self.trust.read()?;
+        (options.trust, options.tls) = (self.trust.read()?, self.trust.tls()?);
         options.timeout = self.timeout();
         Ok(options)
     }

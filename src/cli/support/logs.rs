@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use kvmesh_wire::audit;
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -61,8 +62,15 @@ impl Args {
             LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
             LogFormat::Json => lines.json().flatten_event(true).boxed(),
         };
+        // The audit trail goes wherever warnings go, unless the filter names it.
+        let is_named = self.log.iter().any(|(target, _)| target == audit::TARGET);
+        let filter = match !is_named && self.log.would_enable(audit::TARGET, &tracing::Level::WARN)
+        {
+            true => self.log.with_target(audit::TARGET, LevelFilter::INFO),
+            false => self.log,
+        };
         // A host that already collects logs keeps doing so.
-        let _ = tracing_subscriber::registry().with(lines).with(self.log).try_init();
+        let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
         self.log_format
     }
 }

@@ -75,6 +75,11 @@ pub fn positive_duration(text: &str) -> Result<Duration> {
     Ok(duration)
 }
 
+/// Parses a prefix of namespaces.
+pub fn prefix(text: &str) -> Result<String> {
+    Ok(kvmesh_protocol::parse_prefix(text)?.to_owned())
+}
+
 /// Splits `text` at its last `=`; `form` shows how to write it.
 pub fn split_pair<'a>(text: &'a str, form: &str) -> Result<(&'a str, &'a str)> {
     let pair = text.rsplit_once('=').map(|(name, value)| (name.trim(), value.trim()));

@@ -32,6 +32,7 @@ const STOP_WITHIN: Duration = Duration::from_secs(2);
 /// One directory of the disk tier. After [`Self::open`], no call blocks on the device.
 pub(crate) struct Disk {
     pub(super) shared: Arc<Shared>,
+    id: DiskId,
     changes: Sender<Change>,
     reads: Sender<Batch>,
     /// Declared after the queues, whose closing ends the threads.
@@ -87,11 +88,18 @@ impl Disk {
             let (shared, reads, changes) = (shared.clone(), waiting_reads.clone(), changes.clone());
             spawn("kvmesh-promote", Box::new(move || workers::read(&shared, &reads, &changes)))?;
         }
-        Ok(Self { shared, changes, reads, _threads: JoinOnDrop(ended) })
+        Ok(Self { id: shared.index.id(), shared, changes, reads, _threads: JoinOnDrop(ended) })
+    }
+
+    /// A disk has another id for each team. So when its store changes teams, the catalog takes it for
+    /// a new one, and the audit discards the objects that are on it.
+    pub fn for_team(mut self, team: Option<&str>) -> Self {
+        self.id.0 ^= team.map_or(0, |team| twox_hash::XxHash3_64::oneshot(team.as_bytes()).into());
+        self
     }
 
     pub fn id(&self) -> DiskId {
-        self.shared.index.id()
+        self.id
     }
 
     pub fn offer(&self) -> DiskOffer {

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use kvmesh_wire::admission;
+use kvmesh_wire::credential::CredentialId;
 use parking_lot::Mutex;
 use socket2::Socket;
 
@@ -15,8 +16,20 @@ use crate::{Error, ErrorKind, Result};
 /// The most authenticated sockets that an engine serves. Further ones are closed at once.
 const MAX_CONNECTIONS: usize = 65_536;
 
-/// Each socket, and how to end it. `None` once the server has stopped.
-type Sockets = Option<HashMap<RawFd, (Arc<Socket>, Shutdown)>>;
+/// `None` once the server has stopped.
+type Sockets = Option<HashMap<RawFd, Open>>;
+
+struct Open {
+    socket: Arc<Socket>,
+    how: Shutdown,
+    credential: Option<CredentialId>,
+}
+
+impl Open {
+    fn end(&self) {
+        let _ = self.socket.shutdown(self.how);
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Connections(Arc<Mutex<Sockets>>);
@@ -33,7 +46,11 @@ impl Connections {
     }
 
     /// Returns `None` if the server has stopped.
-    pub fn add(&self, socket: FramedSocket) -> Result<Option<Accepted>> {
+    pub fn add(
+        &self,
+        socket: FramedSocket,
+        credential: Option<CredentialId>,
+    ) -> Result<Option<Accepted>> {
         let refuse = |cause: &dyn std::fmt::Display| Error::exhausted("serve another peer", cause);
         admission::check_reserve(&socket.socket).map_err(|short| refuse(&short))?;
         // A Unix socket that is shut both ways would look as if its caller had died, and
@@ -44,15 +61,26 @@ impl Connections {
         if sockets.len() >= MAX_CONNECTIONS {
             return Err(refuse(&"too many connections are open"));
         }
-        sockets.insert(socket.socket.as_raw_fd(), (socket.socket.clone(), how));
+        sockets.insert(
+            socket.socket.as_raw_fd(),
+            Open { socket: socket.socket.clone(), how, credential },
+        );
         Ok(Some(Accepted { socket, connections: self.clone() }))
     }
 
     /// Shuts all down, and takes no more.
     pub fn close(&self) {
-        for (socket, how) in self.0.lock().take().unwrap_or_default().into_values() {
-            let _ = socket.shutdown(how);
-        }
+        self.0.lock().take().unwrap_or_default().values().for_each(Open::end);
+    }
+
+    /// Shuts down those that are `chosen` by their caller's credential.
+    pub fn end(&self, chosen: impl Fn(Option<CredentialId>) -> bool) {
+        let sockets = self.0.lock();
+        sockets
+            .iter()
+            .flat_map(HashMap::values)
+            .filter(|it| chosen(it.credential))
+            .for_each(Open::end);
     }
 }
 
@@ -61,7 +89,7 @@ impl Drop for Accepted {
         let key = self.socket.socket.as_raw_fd();
         let open = self.connections.0.lock().as_mut().and_then(|sockets| sockets.remove(&key));
         // A fence or a forked child may hold the socket, so dropping it is not enough.
-        open.into_iter().for_each(|(socket, how)| drop(socket.shutdown(how)));
+        open.iter().for_each(Open::end);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
+use kvmesh_wire::credential::Principal;
 use kvmesh_wire::{Address, Incarnation, RegionId};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
@@ -17,7 +18,7 @@ use crate::fence::{FencingToken, Permit, PermitCache, Refusal};
 use crate::sys::peer_watch::{PeerWatch, open_process};
 use crate::sys::socket::FramedSocket;
 use crate::transport::{Channel, Context, Job, Reply, Workers};
-use crate::types::Deadline;
+use crate::types::{Deadline, Direction};
 use crate::{Error, ErrorKind, RegionInfo, Result, Transport};
 
 /// The most descriptions of a peer's regions that a connection caches.
@@ -39,6 +40,8 @@ pub(crate) struct Connection {
     local: Arc<LocalEngine>,
     address: Address,
     pub incarnation: Incarnation,
+    /// Our credential, if the peer lets it only read.
+    read_only: Option<Principal>,
     /// Present if the peer is on this host.
     permits: Option<PermitCache>,
     /// Why each transport was last passed over.
@@ -59,7 +62,8 @@ impl Connection {
         expected: Option<Incarnation>,
         deadline: &Deadline,
     ) -> Result<Arc<Self>> {
-        let (tcp, incarnation) = dial(local, address, expected, deadline)?;
+        let (tcp, greeted) = dial(local, address, expected, deadline)?;
+        let incarnation = greeted.incarnation;
         // The peer is on this host if the Unix socket named after its incarnation answers.
         let unix = local.transports.any_mapped().then(|| dial_host(local, incarnation, deadline));
         let (mut socket, watch) = match unix.transpose()?.flatten() {
@@ -97,6 +101,7 @@ impl Connection {
             local: local.clone(),
             address: address.clone(),
             incarnation,
+            read_only: greeted.read_only.then_some(greeted.caller),
             permits,
             reasons: Mutex::new(reasons),
             listed_regions: Mutex::default(),
@@ -141,6 +146,10 @@ impl Connection {
         job: &Job,
         attempt: impl Fn(&dyn Channel) -> Result<()>,
     ) -> Result<Transport> {
+        // The peer cannot see a write through a mapping or a NIC, so it is refused here.
+        if let Some(principal) = self.read_only.filter(|_| job.direction == Direction::Write) {
+            return Err(Refusal::read_only(principal, "write").into());
+        }
         for (transport, channel) in &self.channels {
             let outcome = channel.supports(job.region, job.place).map(|()| attempt(&**channel));
             let reason: Cow<str> = match outcome {

@@ -1,14 +1,14 @@
 //! Connecting to another engine, and shaking hands with it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use kvmesh_wire::handshake::{HandshakeError, Role};
+use kvmesh_wire::handshake::{Callee, Greeted, HandshakeError, Role};
 use kvmesh_wire::{Address, Incarnation};
 
 use super::LocalEngine;
 use crate::sys::peer_watch::PeerWatch;
 use crate::sys::socket::FramedSocket;
-use crate::types::Deadline;
+use crate::types::{Deadline, POLL_INTERVAL};
 use crate::{Error, ErrorKind, Result};
 
 /// A flooded listener drops handshakes that are slow, honest ones too. So a connection that ends in
@@ -23,12 +23,13 @@ pub(super) fn dial(
     address: &Address,
     expected: Option<Incarnation>,
     deadline: &Deadline,
-) -> Result<(FramedSocket, Incarnation)> {
-    let mut pauses = REDIAL_PAUSES.iter();
+) -> Result<(FramedSocket, Greeted)> {
+    let (mut redials, callee) =
+        (Redials::new(), Callee { address: Some(address), incarnation: expected });
     loop {
         let mut socket = FramedSocket::dial(address, deadline)?;
-        if let Some(incarnation) = greet(local, &mut socket, expected, &mut pauses, deadline)? {
-            return Ok((socket, incarnation));
+        if let Some(greeted) = greet(local, &mut socket, callee, &mut redials, deadline)? {
+            return Ok((socket, greeted));
         }
     }
 }
@@ -39,40 +40,61 @@ pub(super) fn dial_host(
     incarnation: Incarnation,
     deadline: &Deadline,
 ) -> Result<Option<(FramedSocket, PeerWatch)>> {
-    let mut pauses = REDIAL_PAUSES.iter();
+    let (mut redials, callee) =
+        (Redials::new(), Callee { address: None, incarnation: Some(incarnation) });
     while let Some(mut socket) = FramedSocket::dial_host(incarnation, deadline)? {
         let watch = socket.watch();
-        if greet(local, &mut socket, Some(incarnation), &mut pauses, deadline)?.is_some() {
+        if greet(local, &mut socket, callee, &mut redials, deadline)?.is_some() {
             return Ok(Some((socket, watch)));
         }
     }
     Ok(None)
 }
 
-/// Returns `None`, after the next of `pauses`, if the peer hung up and is to be dialled again.
+/// Returns `None`, after a pause, if the peer is to be dialled again.
 fn greet(
     local: &LocalEngine,
     socket: &mut FramedSocket,
-    expected: Option<Incarnation>,
-    pauses: &mut std::slice::Iter<Duration>,
+    callee: Callee,
+    redials: &mut Redials,
     deadline: &Deadline,
-) -> Result<Option<Incarnation>> {
-    let greeted = match local.greeter.call(&mut socket.with_deadline(deadline)) {
-        Err(HandshakeError::Io(error)) => {
-            let error = Error::from(error);
-            let pause = pauses.next().filter(|_| error.kind() == ErrorKind::Unreachable);
-            std::thread::sleep(*pause.ok_or(error)?);
-            return Ok(None);
-        }
-        greeted => greeted?,
+) -> Result<Option<Greeted>> {
+    let outcome = local.greeter.connect_blocking(&mut socket.with_deadline(deadline), callee);
+    let (tls, greeted) = match outcome {
+        Ok(outcome) => outcome,
+        Err(error) => return redials.pause_after(error, deadline).map(|()| None),
     };
     if greeted.role != Role::Engine {
         let text = "a master listens there, not a transfer engine; check the port";
         return Err(Error::new(ErrorKind::Unreachable, text));
     }
-    if expected.is_some_and(|expected| expected != greeted.incarnation) {
-        let text = "another process listens there now, and the memory asked for is gone";
-        return Err(Error::new(ErrorKind::Stale, text));
+    socket.tls = tls;
+    Ok(Some(greeted))
+}
+
+struct Redials {
+    pauses: std::slice::Iter<'static, Duration>,
+    began: Instant,
+}
+
+impl Redials {
+    fn new() -> Self {
+        Self { pauses: REDIAL_PAUSES.iter(), began: Instant::now() }
     }
-    Ok(Some(greeted.incarnation))
+
+    /// Pauses if another attempt may fare better, and otherwise returns the error.
+    fn pause_after(&mut self, error: HandshakeError, deadline: &Deadline) -> Result<()> {
+        let elapsed = self.began.elapsed();
+        let pause = if error.may_pass() {
+            let is_worthwhile = elapsed < HandshakeError::MAY_PASS_FOR && deadline.check().is_ok();
+            is_worthwhile.then(|| elapsed.max(POLL_INTERVAL)).ok_or(error)?
+        } else {
+            let has_hung_up = matches!(error, HandshakeError::Io(_) | HandshakeError::Redial);
+            let error = Error::from(error);
+            let is_passing = has_hung_up && error.kind() == ErrorKind::Unreachable;
+            *self.pauses.next().filter(|_| is_passing).ok_or(error)?
+        };
+        std::thread::sleep(pause);
+        Ok(())
+    }
 }

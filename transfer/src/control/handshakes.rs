@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 use kvmesh_wire::Incarnation;
 use kvmesh_wire::admission::{Pending, Policy, Unproven};
 use kvmesh_wire::handshake::{Greeted, Greeter, HandshakeError, Role};
+use kvmesh_wire::stream::Stream;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{RecvFlags, SendFlags};
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::fence::Rights;
 use crate::sys::peer_watch::PeerWatch;
 use crate::sys::socket::FramedSocket;
 
@@ -28,12 +30,16 @@ pub(super) struct Authenticated {
     pub socket: FramedSocket,
     pub watch: PeerWatch,
     pub incarnation: Incarnation,
+    pub rights: Rights,
 }
+
+type Outcome = Result<(Stream<NonBlocking>, Greeted), HandshakeError>;
 
 struct Handshake {
     socket: FramedSocket,
     watch: PeerWatch,
-    exchange: Pin<Box<dyn Future<Output = Result<Greeted, HandshakeError>>>>,
+    exchange: Pin<Box<dyn Future<Output = Outcome>>>,
+    from: Arc<str>,
     accepted: Instant,
     has_spoken: bool,
 }
@@ -89,12 +95,17 @@ impl PendingHandshakes {
     }
 
     /// Call [`Self::make_room`] first.
-    pub fn add(&mut self, socket: FramedSocket, greeter: &Greeter) {
-        let (greeter, mut io) = (greeter.clone(), NonBlocking(socket.socket.clone()));
+    pub fn add(&mut self, socket: FramedSocket, from: &SockAddr, greeter: &Greeter) {
+        let (greeter, io) = (greeter.clone(), NonBlocking(socket.socket.clone()));
+        let same_host = socket.same_host;
+        let exchange = async move {
+            if same_host { greeter.accept_local(io).await } else { greeter.accept(io).await }
+        };
         self.0.sockets.push(Handshake {
             watch: socket.watch(),
             socket,
-            exchange: Box::pin(async move { greeter.answer_async(&mut io).await }),
+            exchange: Box::pin(exchange),
+            from: from.as_socket().map_or("this host".into(), |it| it.to_string().into()),
             accepted: Instant::now(),
             has_spoken: false,
         });
@@ -109,13 +120,20 @@ impl PendingHandshakes {
             let handshake = &mut self.0.sockets[at];
             handshake.has_spoken |= readable;
             match readable.then(|| handshake.exchange.as_mut().poll(&mut context)) {
-                Some(Poll::Ready(Ok(Greeted { role: Role::Engine, incarnation, .. }))) => {
-                    let Handshake { socket, watch, .. } = self.0.sockets.remove(at);
-                    done.push(Authenticated { socket, watch, incarnation });
+                Some(Poll::Ready(Ok((stream, greeted)))) if greeted.role == Role::Engine => {
+                    let Handshake { mut socket, watch, from, .. } = self.0.sockets.remove(at);
+                    let Greeted { incarnation, caller: principal, read_only, .. } = greeted;
+                    socket.tls = stream.tls;
+                    let rights = Rights { principal, read_only, from };
+                    done.push(Authenticated { socket, watch, incarnation, rights });
                 }
                 None | Some(Poll::Pending) if now < handshake.accepted + TIMEOUT => {}
                 outcome => {
-                    tracing::debug!(?outcome, "a handshake ended without an engine");
+                    if let Some(Poll::Ready(Err(error))) = outcome
+                        && !error.audit(&handshake.from)
+                    {
+                        tracing::debug!(%error, "a handshake failed");
+                    }
                     self.0.sockets.remove(at).close();
                 }
             }
@@ -130,7 +148,7 @@ impl Drop for PendingHandshakes {
     }
 }
 
-/// Lets the async form of the handshake run without a runtime. It registers no waker, since the
+/// Lets the handshake run without a runtime. It registers no waker, since the
 /// accepting thread polls the socket itself.
 struct NonBlocking(Arc<Socket>);
 

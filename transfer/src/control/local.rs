@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kvmesh_wire::ForkGuard;
 use kvmesh_wire::handshake::Greeter;
+use parking_lot::Mutex;
 
 use super::notice::Notices;
 use crate::fence::RegionTable;
@@ -18,6 +19,8 @@ pub(crate) struct LocalEngine {
     pub transports: Transports,
     /// Every transport in order of preference, with its driver or the reason that it has none.
     pub drivers: Vec<(Transport, Started)>,
+    /// Those that the cluster does not let it offer.
+    pub forbidden: Mutex<Vec<Transport>>,
     pub regions: Arc<RegionTable>,
     pub served: Arc<ServedBytes>,
     pub notices: Notices,
@@ -28,6 +31,10 @@ pub(crate) struct LocalEngine {
 impl LocalEngine {
     pub fn running_drivers(&self) -> impl Iterator<Item = &dyn Driver> {
         self.drivers.iter().filter_map(|(_, driver)| driver.as_deref().ok())
+    }
+
+    pub fn is_forbidden(&self, transport: Transport) -> bool {
+        self.forbidden.lock().contains(&transport)
     }
 
     pub fn check_open(&self) -> Result<()> {

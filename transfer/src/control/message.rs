@@ -39,3 +39,16 @@ pub(crate) enum Request {
     /// For the service of the transport with this number.
     Service(u8, #[serde(with = "serde_bytes")] Vec<u8>),
 }
+
+impl Request {
+    /// Whether a read-only credential is denied it. Keep the match exhaustive, so that a new request
+    /// must have a rule.
+    pub fn writes(&self) -> bool {
+        match self {
+            // A service sets up a path that carries reads and writes alike.
+            Self::Describe(_) | Self::List | Self::Service(..) => false,
+            Self::Check(_, token) | Self::Permit(_, token) => token.epoch.is_some(),
+            Self::Notify(..) => true,
+        }
+    }
+}

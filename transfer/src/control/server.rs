@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvmesh_wire::keyring::Keyring;
 use kvmesh_wire::{Address, Trust};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use socket2::{SockAddr, Socket, Type};
@@ -88,6 +89,16 @@ impl Server {
         self.pool.clear();
     }
 
+    /// Ends the connections of credentials that `keyring` no longer admits.
+    pub fn end_lapsed(&self, keyring: &Keyring) {
+        self.connections.end(|credential| credential.is_some_and(|id| keyring.find(id).is_err()));
+    }
+
+    /// Ends all connections, so that callers learn anew what is offered.
+    pub fn end_all(&self) {
+        self.connections.end(|_| true);
+    }
+
     fn accept(self: Arc<Self>, local: &Arc<LocalEngine>, listeners: &[Socket]) {
         let mut handshakes = PendingHandshakes::new();
         let mut warned_at: Option<Instant> = None;
@@ -108,8 +119,9 @@ impl Server {
                 }
                 // Each poll visits every pending socket, so a burst is accepted several at a time.
                 for _ in 0..ACCEPTS_PER_POLL {
-                    match listener.accept().and_then(|(it, peer)| FramedSocket::new(it, &peer)) {
-                        Ok(socket) => handshakes.add(socket, &local.greeter),
+                    let framed = |(socket, from)| Ok((FramedSocket::new(socket, &from)?, from));
+                    match listener.accept().and_then(framed) {
+                        Ok((socket, from)) => handshakes.add(socket, &from, &local.greeter),
                         Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                         Err(error) => {
                             warn(error.into());
@@ -153,14 +165,15 @@ impl Server {
     }
 
     fn spawn_session(&self, local: &Arc<LocalEngine>, peer: Authenticated) -> Result<()> {
-        let Authenticated { socket, watch, incarnation } = peer;
-        let Some(mut accepted) = self.connections.add(socket)? else { return Ok(()) };
+        let Authenticated { socket, watch, incarnation, rights } = peer;
+        let accepted = self.connections.add(socket, rights.principal.credential())?;
+        let Some(mut accepted) = accepted else { return Ok(()) };
         if Arc::strong_count(&self.sessions) > MAX_SESSIONS {
             return Err(Error::exhausted("serve another peer", "too many are connected"));
         }
         let (shared, sessions, pool) = (local.clone(), self.sessions.clone(), self.pool.clone());
         let serve = move || {
-            let opened = session::open(&shared, &mut accepted.socket, watch, incarnation)?;
+            let opened = session::open(&shared, &mut accepted.socket, watch, incarnation, rights)?;
             let Some(mut stream) = opened else { return Ok(()) };
             if Arc::strong_count(&sessions) > POOL_STREAMS_ABOVE {
                 return pool.add(accepted, stream);

@@ -9,7 +9,7 @@ use serde_bytes::ByteBuf;
 
 use super::LocalEngine;
 use super::message::{Opening, Request, Welcome};
-use crate::fence::{AccessRequest, PermitIssuer, Refusal};
+use crate::fence::{AccessRequest, PermitIssuer, Refusal, Rights};
 use crate::sys::peer_watch::PeerWatch;
 use crate::sys::socket::FramedSocket;
 use crate::transport::{Caller, Reply, Service};
@@ -22,12 +22,14 @@ pub(super) fn open(
     socket: &mut FramedSocket,
     watch: PeerWatch,
     incarnation: Incarnation,
+    rights: Rights,
 ) -> Result<Option<Box<dyn Service>>> {
     socket.clear_timeouts()?;
     let same_host = socket.same_host;
     let caller = Caller {
         incarnation,
         same_host,
+        rights,
         regions: local.regions.clone(),
         served: local.served.clone(),
     };
@@ -47,6 +49,7 @@ fn start_service(
     caller: Caller,
 ) -> Result<Box<dyn Service>, Refusal> {
     let driver = local.drivers.iter().find(|(it, _)| *it as u8 == transport);
+    let driver = driver.filter(|(it, _)| !local.is_forbidden(*it));
     let driver = driver.and_then(|(_, driver)| driver.as_ref().ok());
     driver.and_then(|driver| driver.service(caller)).ok_or_else(Refusal::not_offered)
 }
@@ -64,7 +67,11 @@ struct Session<'a> {
 impl Session<'_> {
     fn run(mut self, socket: &mut FramedSocket) -> Result<()> {
         let offers = self.local.drivers.iter().map(|(transport, driver)| {
-            (*transport as u8, driver.as_ref().map(|it| it.offer()).map_err(String::clone))
+            let offer = match self.local.is_forbidden(*transport) {
+                true => Err("the cluster forbids it".into()),
+                false => driver.as_ref().map(|it| it.offer()).map_err(String::clone),
+            };
+            (*transport as u8, offer)
         });
         let table = self.permits.as_ref().map(PermitIssuer::share).transpose()?;
         let deadline = Deadline::while_open(&self.local.workers.closed);
@@ -85,6 +92,7 @@ impl Session<'_> {
 
     fn answer(&mut self, request: Request) -> Result<Reply, Refusal> {
         let (regions, caller) = (&self.local.regions, self.caller.incarnation);
+        self.caller.rights.check(request.writes(), "write or send notices")?;
         let access = |region, token| AccessRequest { caller, region, token };
         match request {
             Request::Describe(region) => Ok(Reply::of(&regions.entry(region)?.info)),

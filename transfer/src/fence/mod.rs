@@ -9,6 +9,7 @@ mod kept_memory;
 mod permits;
 mod refusal;
 mod region_table;
+mod rights;
 mod shared_word;
 
 pub(crate) use kept_memory::{Export, KeptMapping, KeptMemory, KeptWord};
@@ -17,4 +18,5 @@ pub(crate) use refusal::Refusal;
 pub(crate) use region_table::{
     Access, AccessRequest, Admission, Backing, FencingToken, RegionEntry, RegionTable,
 };
+pub(crate) use rights::Rights;
 pub(crate) use shared_word::{CopyGuard, Permit};

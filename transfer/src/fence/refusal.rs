@@ -1,6 +1,7 @@
 //! The error that travels from a listener to its caller.
 
 use kvmesh_wire::codec::DecodeError;
+use kvmesh_wire::credential::Principal;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind};
@@ -24,9 +25,17 @@ pub(crate) enum Refusal {
     Exhausted(String),
     /// A GPU or NIC failed.
     Device(String),
+    /// The caller's credential does not allow it.
+    Denied(String),
 }
 
 impl Refusal {
+    pub fn read_only(principal: Principal, action: &str) -> Self {
+        Self::Denied(format!(
+            "denied: credential {principal} is read-only and may not {action}; use one that may write"
+        ))
+    }
+
     pub fn not_offered() -> Self {
         Self::Declined("the peer does not offer it on this connection".into())
     }
@@ -52,6 +61,7 @@ impl From<Refusal> for Error {
             Refusal::Declined(text) => Self::declined(text),
             Refusal::Exhausted(text) => Self::new(ErrorKind::Exhausted, text),
             Refusal::Device(text) => Self::new(ErrorKind::Device, text),
+            Refusal::Denied(text) => Self::new(ErrorKind::Denied, text),
         }
     }
 }

@@ -8,5 +8,7 @@ pub(crate) mod peer_watch;
 pub(crate) mod pool;
 pub(crate) mod socket;
 pub(crate) mod socket_dir;
+mod socket_io;
 pub(crate) mod sync;
 pub(crate) mod threads;
+mod tls;

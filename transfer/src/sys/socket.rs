@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use kvmesh_wire::frame::{self, MAX_FRAME_BYTES};
 use kvmesh_wire::resolver::Lookup;
+use kvmesh_wire::tls::Session;
 use kvmesh_wire::{Address, Incarnation, codec};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -19,12 +20,13 @@ use rustix::net::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use smallvec::SmallVec;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::memcpy::{self, Run};
 use super::peer_watch::PeerWatch;
 use super::socket_dir::SocketDir;
+use super::socket_io::{Ranges, Raw, retry_io, vectored};
+use super::tls;
 use crate::types::{Deadline, POLL_INTERVAL};
 use crate::{Error, Result};
 
@@ -33,10 +35,6 @@ pub(crate) const MAX_DESCRIPTORS: usize = 64;
 
 /// One read of this size takes a header together with a small payload.
 const BUFFER_BYTES: usize = 8 << 10;
-
-/// Bounds on one system call, so that deadlines are noticed.
-const MAX_CALL_BYTES: usize = 2 << 20;
-const MAX_CALL_VECTORS: usize = 1024;
 
 /// How long a host may leave packets unanswered before its connections count as broken.
 const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,6 +51,8 @@ pub(crate) fn host_socket_name(incarnation: Incarnation) -> io::Result<SockAddr>
 pub(crate) struct FramedSocket {
     pub socket: Arc<Socket>,
     pub same_host: bool,
+    /// What encrypts a TCP socket, from the end of its handshake.
+    pub tls: Option<Session>,
     buffer: Vec<u8>,
     /// The part of `buffer` that has been received and not yet consumed.
     unread: std::ops::Range<usize>,
@@ -82,6 +82,7 @@ impl FramedSocket {
         Ok(Self {
             socket,
             same_host,
+            tls: None,
             buffer,
             unread: 0..0,
             descriptors: Vec::new(),
@@ -166,14 +167,15 @@ impl FramedSocket {
         descriptors: &[OwnedFd],
         deadline: &Deadline,
     ) -> Result<()> {
+        if descriptors.is_empty() {
+            return self.send(message, deadline);
+        }
         let mut bytes = Vec::new();
         frame::append(message, &mut bytes)?;
         let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut extra = SendAncillaryBuffer::new(&mut space);
-        if !borrowed.is_empty() {
-            extra.push(SendAncillaryMessage::ScmRights(&borrowed));
-        }
+        extra.push(SendAncillaryMessage::ScmRights(&borrowed));
         let sent = retry_io(deadline, || {
             let vectors = [IoSlice::new(&bytes)];
             Ok(rustix::net::sendmsg(&self.socket, &vectors, &mut extra, SendFlags::NOSIGNAL)?)
@@ -196,7 +198,7 @@ impl FramedSocket {
 
     /// Whether bytes have been received ahead of the frames taken so far.
     pub fn has_unread(&self) -> bool {
-        !self.unread.is_empty()
+        !self.unread.is_empty() || self.tls.as_ref().is_some_and(Session::has_unread)
     }
 
     /// The descriptors that came with the frames received so far.
@@ -213,6 +215,10 @@ impl FramedSocket {
     /// # Safety
     /// The ranges are readable.
     pub unsafe fn send_ranges(&mut self, ranges: impl Ranges, deadline: &Deadline) -> Result<()> {
+        if let Some(session) = &mut self.tls {
+            // SAFETY: guaranteed by the caller.
+            return unsafe { tls::send_ranges(session, &self.socket, ranges, deadline) };
+        }
         let socket = self.socket.as_raw_fd();
         // SAFETY: guaranteed by the caller.
         vectored(ranges, deadline, |header| unsafe {
@@ -240,14 +246,19 @@ impl FramedSocket {
             rest = Some((address + bytes.len() as u64, length - bytes.len() as u64));
         }
         let (socket, ranges) = (self.socket.as_raw_fd(), rest.into_iter().chain(ranges));
+        if let Some(session) = &mut self.tls {
+            // SAFETY: guaranteed by the caller.
+            return unsafe { tls::receive_ranges(session, &self.socket, ranges, deadline) };
+        }
         // SAFETY: guaranteed by the caller.
         vectored(ranges, deadline, |header| unsafe { libc::recvmsg(socket, header, 0) })
     }
 
     /// Sends `(offset, length)` extents of a file without copying them. The kernel reads the pages
     /// when it transmits them, which may be after this returns. It blocks SIGPIPE on the calling
-    /// thread, which must be one of the engine's.
+    /// thread, which must be one of the engine's. It bypasses TLS, so the socket must have none.
     pub fn sendfile(&mut self, file: BorrowedFd, extents: &[(u64, u64)]) -> Result<()> {
+        assert!(self.tls.is_none(), "sendfile would send in the clear");
         // SAFETY: the set is initialised before use. `sendfile` has no flag against SIGPIPE, and a
         // signal that stays blocked ends with its thread.
         unsafe {
@@ -288,6 +299,12 @@ impl FramedSocket {
         while self.unread.len() < wanted {
             let size = wanted.min(2 * self.unread.end).max(BUFFER_BYTES);
             self.buffer.resize(size, 0);
+            if let Some(session) = &mut self.tls {
+                let room = &mut self.buffer[self.unread.end..];
+                self.unread.end +=
+                    retry_io(deadline, || session.read(&mut Raw(&self.socket), room))?;
+                continue;
+            }
             let mut space =
                 [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
             let mut extra = RecvAncillaryBuffer::new(&mut space);
@@ -319,72 +336,6 @@ fn resolve(address: &Address, deadline: &Deadline) -> Result<Vec<SocketAddr>> {
     Ok(lookup.finish(Duration::ZERO)?)
 }
 
-/// `(address, length)` pairs.
-pub(crate) trait Ranges: Iterator<Item = (u64, u64)> {}
-impl<I: Iterator<Item = (u64, u64)>> Ranges for I {}
-
-/// Retries a system call until it has moved at least one byte.
-fn retry_io(deadline: &Deadline, mut call: impl FnMut() -> io::Result<usize>) -> Result<usize> {
-    loop {
-        match call() {
-            Ok(0) => return Err(io::Error::other("it closed the connection").into()),
-            Ok(bytes) => {
-                deadline.note_moved(bytes);
-                return Ok(bytes);
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => deadline.check_stall()?,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => deadline.check()?,
-            Err(error) => return Err(error.into()),
-        }
-    }
-}
-
-/// Sends or receives all of `ranges` through `call`, in bounded batches of `iovec`s.
-fn vectored(
-    ranges: impl Ranges,
-    deadline: &Deadline,
-    call: impl Fn(&mut libc::msghdr) -> isize,
-) -> Result<()> {
-    let mut ranges = ranges.filter(|(_, length)| *length > 0);
-    let mut window = SmallVec::<[libc::iovec; 8]>::new();
-    let (mut window_bytes, mut rest) = (0, None);
-    for round in 0u64.. {
-        while window.len() < MAX_CALL_VECTORS && window_bytes < MAX_CALL_BYTES {
-            let Some((address, length)) = rest.take().or_else(|| ranges.next()) else { break };
-            let taken = length.min(MAX_CALL_BYTES as u64);
-            window.push(libc::iovec { iov_base: address as *mut _, iov_len: taken as usize });
-            window_bytes += taken as usize;
-            rest = (taken < length).then_some((address + taken, length - taken));
-        }
-        if window.is_empty() {
-            break;
-        }
-        if round > 0 {
-            deadline.check()?;
-        }
-        // SAFETY: all zeros is an empty message header.
-        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-        (header.msg_iov, header.msg_iovlen) = (window.as_mut_ptr(), window.len() as _);
-        let mut moved = retry_io(deadline, || {
-            usize::try_from(call(&mut header)).map_err(|_| match io::Error::last_os_error() {
-                error if error.raw_os_error() == Some(libc::EFAULT) => io::Error::other(
-                    Error::invalid("a local address is not host memory that allows this access"),
-                ),
-                error => error,
-            })
-        })?;
-        window_bytes -= moved;
-        window.retain(|vector| {
-            let done = moved.min(vector.iov_len);
-            moved -= done;
-            vector.iov_base = vector.iov_base.wrapping_byte_add(done);
-            vector.iov_len -= done;
-            vector.iov_len > 0
-        });
-    }
-    Ok(())
-}
-
 struct WithDeadline<'a>(&'a mut FramedSocket, &'a Deadline<'a>);
 
 impl Read for WithDeadline<'_> {
@@ -396,8 +347,12 @@ impl Read for WithDeadline<'_> {
 
 impl Write for WithDeadline<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        retry_io(self.1, || self.0.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL))
-            .map_err(io::Error::other)
+        let FramedSocket { socket, tls, .. } = &mut *self.0;
+        let write = || match tls {
+            Some(session) => session.write(&mut Raw(socket), bytes),
+            None => Raw(socket).write(bytes),
+        };
+        retry_io(self.1, write).map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -112,6 +112,7 @@ pub(crate) struct Caller {
     pub incarnation: Incarnation,
     /// Whether it is connected by a Unix socket, which can carry file descriptors.
     pub same_host: bool,
+    pub rights: crate::fence::Rights,
     /// The listening engine's regions and fences.
     pub regions: Arc<RegionTable>,
 }

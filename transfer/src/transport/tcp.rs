@@ -8,7 +8,7 @@
 //! A write's status is sent once its last byte is in the region. Both ends do vectored I/O directly
 //! to and from host memory.
 //!
-//! The listener serves large reads with `sendfile`, which saves it a copy. The kernel may then read
+//! Without TLS, the listener serves large reads with `sendfile`, which saves a copy. The kernel may read
 //! the pages after the region has been retired, so the caller confirms afterwards that it still has
 //! access. Writes are always copied into the socket, since the caller may reuse its memory as soon
 //! as a cancelled call returns.
@@ -270,7 +270,9 @@ impl Service for TcpService {
             return Err(Error::invalid("a request is over the limit"));
         }
         let request = AccessRequest { caller: caller.incarnation, region: Some(region), token };
-        let admitted = caller.regions.admit(request, access.clone()).and_then(|admission| {
+        let allowed = caller.rights.check(direction == Direction::Write, "write over tcp");
+        let admitted = allowed.and_then(|()| {
+            let admission = caller.regions.admit(request, access.clone())?;
             let entry = caller.regions.entry(region)?;
             Ok((admission, entry.info.pieces(&extents, bytes)?.0, entry))
         });
@@ -282,8 +284,9 @@ impl Service for TcpService {
         match (admitted, direction) {
             (Ok((_admission, pieces, entry)), Direction::Read) => {
                 let (span, place) = (Span::new(&pieces, bytes), entry.info.place);
-                let worthwhile =
-                    may_sendfile && bytes >= extents.len() as u64 * MIN_SENDFILE_EXTENT_BYTES;
+                let worthwhile = may_sendfile
+                    && stream.tls.is_none()
+                    && bytes >= extents.len() as u64 * MIN_SENDFILE_EXTENT_BYTES;
                 if let (true, Some(file)) = (worthwhile, entry.backing.file()) {
                     stream.send(&Status::Ok(()), &deadline)?;
                     return stream.sendfile(file, &extents);

@@ -22,7 +22,7 @@ pub enum ErrorKind {
     NoTransport,
     /// The peer cannot be reached, or the connection to it broke.
     Unreachable,
-    /// The peer has another token or protocol version.
+    /// The peer has another token, certificate or protocol version, or the credential does not allow it.
     Denied,
     /// Another incarnation answers at that address, or the region is gone.
     Stale,
@@ -130,7 +130,13 @@ impl From<HandshakeError> for Error {
     fn from(error: HandshakeError) -> Self {
         match error {
             HandshakeError::Io(error) => error.into(),
-            HandshakeError::NotKvmesh => Self::new(ErrorKind::Unreachable, error),
+            HandshakeError::NotKvmesh | HandshakeError::Redial => {
+                Self::new(ErrorKind::Unreachable, error)
+            }
+            HandshakeError::OtherProcess => {
+                let text = "another process listens there now, and the memory asked for is gone";
+                Self::new(ErrorKind::Stale, text)
+            }
             _ => Self::new(ErrorKind::Denied, error),
         }
     }

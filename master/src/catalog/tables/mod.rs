@@ -11,6 +11,7 @@ mod stores;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,9 @@ use super::marks::Mark;
 use super::namespaces::Namespaces;
 use super::object::Object;
 use super::object_table::ObjectTable;
-use super::record::Record;
+use super::record::{Record, Registration};
 use super::stores::{AwayStore, CopyLoad, Departed, Disk, Segment, Store};
+use super::teams::{Credentials, Prefixes};
 use super::types::{Absence, ClusterId, MediumId, ReplicaId, StoreId, UnixMs, WriterId};
 use super::version::ClusterVersion;
 use super::writers::{NewObjects, Write, WriterState};
@@ -53,6 +55,8 @@ pub struct Catalog {
     last_ids: LastIds,
     objects: ObjectTable,
     namespaces: Namespaces,
+    prefixes: Prefixes,
+    credentials: Credentials,
     writers: BTreeMap<WriterId, WriterState>,
     stores: BTreeMap<StoreId, Store>,
     segments: BTreeMap<MediumId, Segment>,
@@ -93,6 +97,8 @@ impl Catalog {
             last_ids: LastIds::default(),
             objects: ObjectTable::new(),
             namespaces: Namespaces::default(),
+            prefixes: Prefixes::default(),
+            credentials: Credentials::default(),
             writers: BTreeMap::new(),
             stores: BTreeMap::new(),
             segments: BTreeMap::new(),
@@ -168,6 +174,20 @@ impl Catalog {
             Record::QuotaSet(id, quota) => self.namespaces.get_mut(id).map(|it| it.quota = quota),
             Record::Cleared { namespace, successor } => self.namespaces.clear(namespace, successor),
             Record::NamespaceClosed(id) => self.namespaces.close(id),
+            Record::PrefixSet(prefix, settings) => {
+                self.prefixes.set(&prefix, settings);
+                Ok(())
+            }
+            Record::CredentialSet(id, credential) => {
+                let credentials = Arc::make_mut(&mut self.credentials);
+                credentials.remove(&id);
+                credentials.extend(credential.map(|it| (id, *it)));
+                Ok(())
+            }
+            Record::EpochOwned(writer, prefix) => {
+                need(self.writers.get_mut(&writer), "an epoch is unknown")
+                    .map(|it| it.owner = Some(prefix))
+            }
             Record::StoreJoined(registration) => self.add_store(registration),
             Record::StoreDraining(store) => {
                 self.topology += 1;
@@ -237,6 +257,25 @@ impl Catalog {
 
     pub fn namespaces(&self) -> &Namespaces {
         &self.namespaces
+    }
+
+    pub fn prefixes(&self) -> &Prefixes {
+        &self.prefixes
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    /// The team whose stores should hold this object, or `None` for the shared stores.
+    pub fn team_of(&self, object: &Object) -> Option<Arc<str>> {
+        self.prefixes.team_of(&self.namespaces[object.namespace].name)
+    }
+
+    /// The registrations of all stores that are present or away.
+    pub fn registrations(&self) -> impl Iterator<Item = &Arc<Registration>> {
+        let present = self.stores.values().map(|store| &store.registration);
+        present.chain(self.away_stores.values().map(|store| &store.registration))
     }
 
     pub fn writers(&self) -> &BTreeMap<WriterId, WriterState> {

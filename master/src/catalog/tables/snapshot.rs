@@ -135,6 +135,12 @@ fn small_pieces(catalog: &Catalog) -> Vec<Piece> {
             pieces.push(Piece::Record(Record::QuotaSet(id, namespace.quota)));
         }
     }
+    for (prefix, &settings) in catalog.prefixes.iter() {
+        pieces.push(Piece::Record(Record::PrefixSet(prefix.to_string(), settings)));
+    }
+    for (&id, credential) in catalog.credentials.iter() {
+        pieces.push(Piece::Record(Record::CredentialSet(id, Some(credential.clone().into()))));
+    }
     for (&writer, state) in &catalog.writers {
         let writes = state.writes.iter().map(|(&sequence, write)| match write.clone() {
             Write::Open(reservation) => Record::Reserved { writer, sequence, reservation },
@@ -142,7 +148,10 @@ fn small_pieces(catalog: &Catalog) -> Vec<Piece> {
         });
         let opening = [Record::EpochOpened(writer), Record::Settled(writer, state.settled_below)];
         let ending = state.ended.then_some(Record::EpochEnded(writer));
-        pieces.extend(opening.into_iter().chain(writes).chain(ending).map(Piece::Record));
+        let owner = state.owner.clone().map(|prefix| Record::EpochOwned(writer, prefix));
+        pieces.extend(
+            opening.into_iter().chain(owner).chain(writes).chain(ending).map(Piece::Record),
+        );
     }
     pieces
 }

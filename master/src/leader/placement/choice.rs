@@ -50,6 +50,8 @@ pub struct PlacementRequest<'a> {
     /// The writer's host or store. Repair has none.
     near: Option<&'a str>,
     avoid: &'a [protocol::StoreId],
+    /// Only stores that are dedicated to this team will do, or with `None` only shared ones.
+    team: Option<Arc<str>>,
 }
 
 impl<'a> PlacementRequest<'a> {
@@ -62,11 +64,21 @@ impl<'a> PlacementRequest<'a> {
         let bytes = footprint(size);
         let run_bytes = bytes.saturating_mul(coming.min(RUN_OBJECTS) as u64).min(RUN_BYTES);
         let avoid = &avoid[..avoid.len().min(MAX_AVOIDED)];
-        Self { bytes, run_bytes: run_bytes.max(bytes), near: Some(near), avoid }
+        Self { bytes, run_bytes: run_bytes.max(bytes), near: Some(near), avoid, team: None }
     }
 
     pub fn for_repair(size: u64) -> Self {
-        Self { bytes: footprint(size), run_bytes: footprint(size), near: None, avoid: &[] }
+        Self {
+            bytes: footprint(size),
+            run_bytes: footprint(size),
+            near: None,
+            avoid: &[],
+            team: None,
+        }
+    }
+
+    pub fn in_team(self, team: Option<Arc<str>>) -> Self {
+        Self { team, ..self }
     }
 }
 
@@ -100,9 +112,10 @@ fn keeps_soft_pins(segment: &Segment, bytes: u64) -> bool {
 
 #[derive(Default)]
 pub struct Placement {
-    /// The cached targets, with the catalog's topology and the liveness generation that they are
-    /// valid for.
-    targets: Option<((u64, u64), Arc<Targets>)>,
+    /// The cached targets, by team.
+    targets: BTreeMap<Option<Arc<str>>, Arc<Targets>>,
+    /// The catalog's topology and the liveness generation that they are valid for.
+    targets_key: (u64, u64),
     ramping_until: BTreeMap<StoreId, Duration>,
     /// The bytes written elsewhere while a store had the coldest objects.
     passed_over_bytes: BTreeMap<StoreId, u64>,
@@ -111,7 +124,7 @@ pub struct Placement {
 impl Placement {
     /// Call it periodically: free space, and verdicts that depend on time, change without notice.
     pub fn refresh(&mut self, cx: &Context) {
-        self.targets = None;
+        self.targets.clear();
         self.ramping_until.retain(|_, until| cx.now < *until);
         self.passed_over_bytes.retain(|store, _| cx.catalog.stores().contains_key(store));
     }
@@ -128,10 +141,13 @@ impl Placement {
         self.ramping_until.get(&store).is_some_and(|&until| cx.now < until)
     }
 
-    fn targets(&mut self, cx: &Context) -> Arc<Targets> {
+    fn targets(&mut self, cx: &Context, team: &Option<Arc<str>>) -> Arc<Targets> {
         let key = (cx.catalog.topology(), cx.liveness.generation());
-        self.targets.take_if(|(valid_for, _)| *valid_for != key);
-        Arc::clone(&self.targets.get_or_insert_with(|| (key, Arc::new(list_targets(cx)))).1)
+        if std::mem::replace(&mut self.targets_key, key) != key {
+            self.targets.clear();
+        }
+        let list = || Arc::new(list_targets(cx, team.as_deref()));
+        Arc::clone(self.targets.entry(team.clone()).or_insert_with(list))
     }
 
     /// Continues `run` for one more object, or starts a new one. Returns false if the object has no
@@ -186,7 +202,7 @@ impl Placement {
         request: &PlacementRequest,
         taken: &[Site],
     ) -> Option<Target> {
-        let targets = self.targets(cx);
+        let targets = self.targets(cx, &request.team);
         let near = request.near.filter(|_| taken.is_empty()).map(name_hash);
         let is_new = |target: &Target| taken.iter().all(|site| site.store != target.site.store);
         let trusted = |target: &Target| {
@@ -219,14 +235,15 @@ impl Placement {
         self.pick(cx, candidates, request, near)
     }
 
-    /// A random segment that `suits` and that clients can reach, on one host or else on any.
+    /// A random segment of `team`'s that `suits` and that clients can reach, on one host or else on any.
     pub fn choose_any(
         &mut self,
         cx: &mut Context,
+        team: &Option<Arc<str>>,
         on: Option<HostId>,
         suits: impl Fn(&Context, &Target) -> bool,
     ) -> Option<Target> {
-        let targets = self.targets(cx);
+        let targets = self.targets(cx, team);
         let mut candidates = match on {
             Some(HostId(name)) => Candidates::from_slice(targets.by_name.get(&name)?),
             None if targets.all.len() > SEARCHED_IN_FULL => sample(cx, &targets, None),

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use twox_hash::XxHash3_64;
 
-use crate::catalog::footprint;
 use crate::catalog::types::{MediumId, Occupied, Shortage, StoreId, StoreOffer};
+use crate::catalog::{Store, footprint};
 use crate::leader::context::Context;
 
 /// A segment with more than 1/16 free is listed in [`Targets::roomy`].
@@ -90,10 +90,14 @@ impl Targets {
     }
 }
 
-pub fn list_targets(cx: &Context) -> Targets {
+fn takes_writes_of(store: &Store, team: Option<&str>) -> bool {
+    !store.draining && store.registration.offer.team() == team
+}
+
+pub fn list_targets(cx: &Context, team: Option<&str>) -> Targets {
     let mut targets = Targets::default();
     for (&id, store) in cx.catalog.stores() {
-        if store.draining || cx.is_silent(id) {
+        if !takes_writes_of(store, team) || cx.is_silent(id) {
             continue;
         }
         let offer = &store.registration.offer;
@@ -116,9 +120,10 @@ pub fn list_targets(cx: &Context) -> Targets {
 }
 
 /// Why an object found no place.
-pub fn shortage(cx: &Context, size: u64, wanted: u8) -> Shortage {
+pub fn shortage(cx: &Context, size: u64, wanted: u8, team: Option<&str>) -> Shortage {
     let (mut largest, mut available, mut occupied) = (Vec::new(), 0, Occupied::default());
-    for (&id, store) in cx.catalog.stores().iter().filter(|(_, store)| !store.draining) {
+    for (&id, store) in cx.catalog.stores().iter().filter(|(_, store)| takes_writes_of(store, team))
+    {
         let segments = store.registration.segments.iter().map(|at| &cx.catalog.segments()[at]);
         let most = segments.clone().map(|segment| segment.space.capacity()).max().unwrap_or(0);
         largest.push(most);

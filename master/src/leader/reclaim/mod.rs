@@ -161,13 +161,17 @@ impl Reclaimer {
         budget: &mut Budget,
     ) -> bool {
         while cx.catalog.namespaces()[namespace].usage.used() > limit {
-            let victim = cx.catalog.evictor().victim(Scope::Namespace(namespace));
-            match self.or_skipped(cx, victim, |object| object.namespace == namespace) {
+            match self.victim_in_namespace(cx, namespace) {
                 Some(slot) if !budget.is_spent() => self.evict(cx, slot, budget),
                 _ => return false,
             }
         }
         true
+    }
+
+    pub fn victim_in_namespace(&self, cx: &mut Context, namespace: NamespaceId) -> Option<Slot> {
+        let victim = cx.catalog.evictor().victim(Scope::Namespace(namespace));
+        self.or_skipped(cx, victim, |object| object.namespace == namespace)
     }
 
     /// Makes an object evictable again, after its copy has ended or was cancelled.

@@ -1,10 +1,12 @@
 //! Changes to stored objects and to namespaces.
 
 use kvmesh_protocol::limits::check_name;
-use kvmesh_protocol::{Edit, EditKeys, NamespaceChange, Refusal, Response, WriteId};
+use kvmesh_protocol::{Edit, EditKeys, NamespaceChange, PrefixChange, Refusal, Response, WriteId};
 
 use super::finder::{Finder, check_keys};
+use super::teams;
 use crate::catalog::record::{Receipt, Record};
+use crate::catalog::teams::PrefixSettings;
 use crate::catalog::types::{Absence, Edited};
 use crate::catalog::{Availability, Write};
 use crate::eviction::{NamespaceId, Slot};
@@ -46,10 +48,8 @@ pub fn change_namespace(
     check_name("namespace", name)?;
     match change {
         NamespaceChange::Clear(id) => {
-            match once(cx, parts, id, |cx, parts| clear(cx, parts, name))? {
-                Receipt::Cleared(count) => Ok(Response::Count(count)),
-                _ => Err(sequence_reused()),
-            }
+            let namespaces = cx.catalog.namespaces().id(name).into_iter().collect();
+            clear(cx, parts, id, namespaces)
         }
         NamespaceChange::Quota(quota) => {
             let namespace = open_namespace(cx, name)?;
@@ -62,6 +62,31 @@ pub fn change_namespace(
             Ok(Response::Done)
         }
     }
+}
+
+pub fn change_prefix(
+    cx: &mut Context,
+    parts: &mut Components,
+    prefix: &str,
+    change: PrefixChange,
+) -> Handled {
+    teams::check_prefix(prefix)?;
+    match change {
+        PrefixChange::Clear(id) => {
+            let namespaces = cx.catalog.namespaces().within(prefix).map(|(id, _)| id).collect();
+            return clear(cx, parts, id, namespaces);
+        }
+        PrefixChange::Quota(quota) => {
+            teams::set_prefix(
+                cx,
+                prefix,
+                PrefixSettings { quota, ..cx.catalog.prefixes().get(prefix) },
+            )?;
+            parts.gc.on_quota_set(cx, &mut parts.reclaimer);
+        }
+        PrefixChange::Dedicated(dedicated) => teams::set_dedicated(cx, prefix, dedicated)?,
+    }
+    Ok(Response::Done)
 }
 
 pub fn open_namespace(cx: &mut Context, name: &str) -> Result<NamespaceId, Refusal> {
@@ -117,12 +142,26 @@ fn edit_object(cx: &mut Context, parts: &mut Components, slot: Slot, edit: Edit)
     Edited::Done
 }
 
-fn clear(cx: &mut Context, parts: &mut Components, name: &str) -> Receipt {
-    let namespaces = cx.catalog.namespaces();
-    let Some(namespace) = namespaces.id(name) else { return Receipt::Cleared(0) };
-    let (count, successor) = (namespaces[namespace].usage.entries, namespaces.unused_id());
-    tracing::info!(namespace = name, objects = count, "namespace cleared");
-    cx.decide(Record::Cleared { namespace, successor });
-    parts.gc.collect_step(cx, &mut parts.reclaimer);
-    Receipt::Cleared(count)
+fn clear(
+    cx: &mut Context,
+    parts: &mut Components,
+    id: WriteId,
+    namespaces: Vec<NamespaceId>,
+) -> Handled {
+    let receipt = once(cx, parts, id, |cx, parts| {
+        let mut count = 0;
+        for namespace in namespaces {
+            let all = cx.catalog.namespaces();
+            let (objects, successor) = (all[namespace].usage.entries, all.unused_id());
+            tracing::info!(namespace = all[namespace].name, objects, "namespace cleared");
+            cx.decide(Record::Cleared { namespace, successor });
+            count += objects;
+        }
+        parts.gc.collect_step(cx, &mut parts.reclaimer);
+        Receipt::Cleared(count)
+    })?;
+    match receipt {
+        Receipt::Cleared(count) => Ok(Response::Count(count)),
+        _ => Err(sequence_reused()),
+    }
 }

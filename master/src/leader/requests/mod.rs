@@ -9,3 +9,4 @@ pub mod puts;
 pub mod reads;
 pub mod status;
 pub mod stores;
+pub mod teams;

@@ -15,11 +15,12 @@ use crate::catalog::record::{
     CommitOutcome, Item, PendingObject, Place, Receipt, Record, ReplicaList, Reservation,
 };
 use crate::catalog::types::{Key, Occupied, Shortage};
-use crate::catalog::{ClusterVersion, MAX_OBJECTS, Write, charge, footprint};
+use crate::catalog::{ClusterVersion, MAX_OBJECTS, Usage, Write, charge, footprint};
 use crate::eviction::{NamespaceId, Slot};
 use crate::leader::components::Components;
 use crate::leader::context::{Context, Handled, millis};
 use crate::leader::placement::{PlacementRequest, Run, shortage};
+use crate::leader::prefix_quota::PrefixQuota;
 use crate::leader::reclaim::Budget;
 use crate::leader::routes::Routes;
 use crate::leader::writers::sequence_reused;
@@ -35,6 +36,10 @@ const MAX_RESERVED_EXTENTS: usize = 1 << 18;
 struct Put<'a> {
     terms: &'a PutTerms,
     namespace: NamespaceId,
+    /// The team whose stores get the objects.
+    team: Option<Arc<str>>,
+    /// Those of the prefixes that the namespace is within, once an object needs space.
+    prefix_quotas: Option<Vec<PrefixQuota>>,
     run: Option<Run>,
     budget: Budget,
     /// What the writer has reserved, this reservation included.
@@ -112,6 +117,8 @@ pub fn reserve(
     let mut put = Put {
         terms,
         namespace,
+        team: cx.catalog.prefixes().team_of(&terms.namespace),
+        prefix_quotas: None,
         run: None,
         budget: Budget::default(),
         reserved_bytes: cx.catalog.writers()[&writer].reserved_bytes,
@@ -230,7 +237,7 @@ fn find_space(
         return Err(*shortage);
     }
     let PutTerms { replicas, near, avoid, .. } = put.terms;
-    let request = PlacementRequest::for_put(size, coming, near, avoid);
+    let request = PlacementRequest::for_put(size, coming, near, avoid).in_team(put.team.clone());
     let has_enough = put.reserved_bytes > cx.catalog.memory_bytes() / WRITER_SHARE_DIVISOR
         || put.extents >= MAX_RESERVED_EXTENTS;
     if !has_enough && parts.placement.plan(cx, &mut put.run, &request, *replicas) {
@@ -254,37 +261,60 @@ fn find_space(
             return Ok(taken);
         }
     }
-    let shortage = shortage(cx, size, *replicas);
+    let shortage = shortage(cx, size, *replicas, put.team.as_deref());
     if !matches!(shortage, Shortage::TooLarge { .. }) {
         put.refused = Some((size, shortage));
     }
     Err(shortage)
 }
 
-/// Evicts the namespace's own objects until `size` more fit. True if that took any.
+/// Evicts until `size` more fit the namespace's quota, and those of its prefixes. Each evicts only
+/// what counts against it. True if that took any.
 fn fit_quota(
     cx: &mut Context,
     parts: &mut Components,
     put: &mut Put,
     size: u64,
 ) -> Result<bool, Shortage> {
+    let prefix_quotas = put.prefix_quotas.get_or_insert_with(|| {
+        let above = cx.catalog.prefixes().above(&put.terms.namespace);
+        above.filter_map(|(prefix, it)| Some(PrefixQuota::new(cx, prefix, it.quota?))).collect()
+    });
     let namespace = &cx.catalog.namespaces()[put.namespace];
-    let Some(quota) = namespace.quota else { return Ok(false) };
-    if size > quota {
+    let (own_quota, usage) = (namespace.quota, namespace.usage);
+    if let Some(quota) =
+        prefix_quotas.iter().map(|it| it.quota).chain(own_quota).find(|&it| size > it)
+    {
         return Err(Shortage::Quota { size, quota });
     }
-    let (usage, needed) = (namespace.usage, put.charged + size);
-    if usage.used() + needed <= quota {
-        return Ok(false);
+    let (charged, needed) = (put.charged, put.charged + size);
+    let fit = |quota: u64, usage: Usage, shrink: &mut dyn FnMut(u64) -> bool| {
+        if usage.used() + needed <= quota {
+            return Ok(false);
+        }
+        if usage.unevictable() + needed <= quota && shrink(quota - needed) {
+            return Ok(true);
+        }
+        let mut occupied = Occupied { reserved_bytes: charged, ..Occupied::default() };
+        usage.add_to(&mut occupied);
+        Err(Shortage::Occupied(occupied))
+    };
+    let (reclaimer, budget, mut has_evicted) = (&mut parts.reclaimer, &mut put.budget, false);
+    if let Some(quota) = own_quota {
+        has_evicted = fit(quota, usage, &mut |limit| {
+            reclaimer.shrink_namespace(cx, put.namespace, limit, budget)
+        })?;
     }
-    if usage.unevictable() + needed <= quota
-        && parts.reclaimer.shrink_namespace(cx, put.namespace, quota - needed, &mut put.budget)
-    {
-        return Ok(true);
+    let mut freed = usage.stored - cx.catalog.namespaces()[put.namespace].usage.stored;
+    for prefix in prefix_quotas {
+        // What left a narrower scope has left this one too.
+        prefix.usage.stored = prefix.usage.stored.saturating_sub(freed);
+        let before = prefix.usage;
+        has_evicted |=
+            fit(prefix.quota, before, &mut |limit| prefix.shrink(cx, reclaimer, limit, budget))?;
+        freed = (freed + before.stored).saturating_sub(prefix.usage.stored);
     }
-    let mut occupied = Occupied { reserved_bytes: put.charged, ..Occupied::default() };
-    usage.add_to(&mut occupied);
-    Err(Shortage::Occupied(occupied))
+    Ok(has_evicted)
 }
 
 fn grants(cx: &Context, reservation: &Reservation) -> Response {

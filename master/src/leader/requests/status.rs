@@ -1,10 +1,10 @@
 //! Describing the cluster and its namespaces.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::{
-    AwayStoreStatus, NamespaceStatus, Status, StoreState, StoreStatus, TierUsage,
+    AwayStoreStatus, NamespaceStatus, PrefixStatus, Status, StoreState, StoreStatus, TierUsage,
 };
 
 use crate::catalog::types::{StoreId, Tier};
@@ -32,6 +32,25 @@ pub fn namespaces(catalog: &Catalog, stats: &Stats) -> Vec<NamespaceStatus> {
         .collect();
     list.sort_unstable_by(|one, other| one.name.cmp(&other.name));
     list
+}
+
+/// The prefixes that have settings or a credential that is not revoked, by name.
+pub fn prefixes(catalog: &Catalog) -> Vec<PrefixStatus> {
+    let issued = catalog.credentials().values().filter(|it| it.key.is_some()).map(|it| &it.prefix);
+    let all: BTreeSet<_> =
+        catalog.prefixes().iter().map(|(prefix, _)| prefix).chain(issued).collect();
+    let describe = |prefix: &str| {
+        let (usage, settings) =
+            (catalog.namespaces().usage_within(prefix), catalog.prefixes().get(prefix));
+        PrefixStatus {
+            prefix: prefix.into(),
+            objects: usage.entries,
+            used_bytes: usage.stored,
+            quota_bytes: settings.quota,
+            dedicated: settings.dedicated,
+        }
+    };
+    all.into_iter().map(|prefix| describe(prefix)).collect()
 }
 
 /// The Raft node completes `masters`, `durable` and `healthy`.

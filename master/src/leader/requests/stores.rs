@@ -9,6 +9,7 @@ use kvmesh_protocol::{
     DISK_BLOCK_BYTES, Earlier, Join, Joined, Refusal, Response, Return, StoreChange, Tier,
 };
 
+use super::teams;
 use crate::catalog::record::{Record, Registration};
 use crate::catalog::types::{MediumId, StoreId, StoreOffer};
 use crate::catalog::{ClusterVersion, GRANULE_BYTES};
@@ -57,6 +58,7 @@ fn check(join: &Join) -> Result<(), Refusal> {
 pub fn join(cx: &mut Context, parts: &mut Components, join: &Join) -> Handled {
     check(join)?;
     let offer = StoreOffer::from(join);
+    offer.team().map_or(Ok(()), |team| teams::set_dedicated(cx, team, true))?;
     let store = match earlier_registration(cx, &offer)? {
         Some(store) => store,
         None => register(cx, parts, offer)?,
@@ -90,7 +92,7 @@ pub fn come_back(
         (Earlier::Runs(runs), None) => {
             check_count("runs", runs.len(), MAX_RUNS)?;
             let new = &offer.segments[0];
-            let found = registrations(cx).find_map(|it| {
+            let found = cx.catalog.registrations().find_map(|it| {
                 let old = it.offer.segments.first()?;
                 let is_same = (old.tier, old.bytes) == (new.tier, new.bytes)
                     && runs.contains(&(it.offer.incarnation.into(), old.region.into()));
@@ -189,12 +191,6 @@ pub fn identify(cx: &Context, Joined { cluster, store }: Joined) -> Result<Store
     }
 }
 
-/// The registrations of all stores that are present or away.
-fn registrations<'a>(cx: &'a Context) -> impl Iterator<Item = &'a Arc<Registration>> {
-    let present = cx.catalog.stores().values().map(|store| &store.registration);
-    present.chain(cx.catalog.away_stores().values().map(|store| &store.registration))
-}
-
 /// The id that an earlier copy of this join got. If that store is away or gone, its next poll will
 /// say so.
 fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<StoreId>, Refusal> {
@@ -208,7 +204,7 @@ fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<Store
             earlier = Some(departed.store);
         }
     }
-    let same = registrations(cx).find(|registration| {
+    let same = cx.catalog.registrations().find(|registration| {
         let known = &registration.offer;
         known.incarnation == offer.incarnation && known.segments == offer.segments
     });
@@ -217,7 +213,7 @@ fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<Store
 
 /// The stores that had this address or one of these disks. They must have stopped.
 fn superseded(cx: &Context, offer: &StoreOffer) -> Vec<StoreId> {
-    let found = registrations(cx).filter(|registration| {
+    let found = cx.catalog.registrations().filter(|registration| {
         let old = &registration.offer;
         (&old.host, &old.address) == (&offer.host, &offer.address)
             || old.disks.iter().any(|had| offer.disks.iter().any(|has| has.id == had.id))
@@ -232,7 +228,7 @@ fn register(
 ) -> Result<StoreId, Refusal> {
     let stopped = superseded(cx, &offer);
     if stopped.is_empty() {
-        replace_missing(cx, parts, &offer.host);
+        replace_missing(cx, parts, &offer);
     }
     for old in stopped {
         cx.stats.counters.stores_lost += u64::from(cx.catalog.stores().contains_key(&old));
@@ -249,7 +245,7 @@ fn register(
 
 /// Lets a new store stand in for one that is missing on its host, as after a restart on another
 /// address. The missing one may only be cut off, so what it holds is still remembered.
-fn replace_missing(cx: &mut Context, parts: &mut Components, host: &str) {
+fn replace_missing(cx: &mut Context, parts: &mut Components, offer: &StoreOffer) {
     if cx.catalog.version() < ClusterVersion::AWAY_STORES {
         return;
     }
@@ -257,7 +253,8 @@ fn replace_missing(cx: &mut Context, parts: &mut Components, host: &str) {
         Some(away) => !away.replaced,
         None => cx.liveness.is_disconnected(*id),
     };
-    let on_host = registrations(cx).filter(|it| it.offer.host == host).map(|it| it.store);
+    let is_alike = |old: &StoreOffer| (&old.host, old.team()) == (&offer.host, offer.team());
+    let on_host = cx.catalog.registrations().filter(|it| is_alike(&it.offer)).map(|it| it.store);
     // Those that are away come last, and are the surer choice.
     let Some(id) = on_host.filter(is_missing).last() else { return };
     if cx.catalog.stores().contains_key(&id) {
@@ -297,6 +294,10 @@ fn take_back(
     (from, kept): (StoreId, &[MediumId]),
     offer: StoreOffer,
 ) -> Result<StoreId, Refusal> {
+    // The memory holds the objects of the team that it was dedicated to, or else of all.
+    if cx.catalog.registrations().any(|it| it.store == from && it.offer.team() != offer.team()) {
+        return Err(Refusal::UnknownStore);
+    }
     // After a quick restart its absence has not been noticed yet.
     for old in superseded(cx, &offer).into_iter().chain([from]) {
         if cx.catalog.stores().contains_key(&old) {
@@ -357,7 +358,7 @@ fn send_away(cx: &mut Context, parts: &mut Components, store: StoreId, stopped: 
 
 /// Forgets a store that is present or away, with all that is in its memory.
 fn remove(cx: &mut Context, parts: &mut Components, store: StoreId, event: &str) {
-    registrations(cx).filter(|it| it.store == store).for_each(|it| log(it, event));
+    cx.catalog.registrations().filter(|it| it.store == store).for_each(|it| log(it, event));
     if cx.catalog.stores().contains_key(&store) {
         end_service(cx, parts, store);
     }

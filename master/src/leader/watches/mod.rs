@@ -6,6 +6,7 @@
 mod reader;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvmesh_protocol::limits::{check_count, check_name};
@@ -26,6 +27,8 @@ const STEP_COST: usize = 2 << 20;
 struct Waiting {
     request_id: RequestId,
     watch: Watch,
+    /// The watcher hears only of namespaces within this.
+    prefix: Option<Arc<str>>,
     /// When to answer it even if nothing has changed. `None` once that time has come.
     until: Option<Duration>,
 }
@@ -38,7 +41,13 @@ pub struct Watches {
 }
 
 impl Watches {
-    pub fn add(&mut self, cx: &Context, id: RequestId, watch: &Watch) -> Result<(), Refusal> {
+    pub fn add(
+        &mut self,
+        cx: &Context,
+        id: RequestId,
+        watch: &Watch,
+        prefix: Option<Arc<str>>,
+    ) -> Result<(), Refusal> {
         watch.namespace.iter().try_for_each(|name| check_name("namespace", name))?;
         let scans = watch.cursor.as_ref().map_or(&[][..], |cursor| &cursor.scans);
         check_count("scans", scans.len(), MAX_SCANS)?;
@@ -48,7 +57,7 @@ impl Watches {
             let text = format!("{MAX_WATCHES} watches are the limit; share one between readers");
             return Err(Refusal::Busy(text));
         }
-        let waiting = |until| Waiting { request_id: id, watch: watch.clone(), until };
+        let waiting = |until| Waiting { request_id: id, watch: watch.clone(), prefix, until };
         match &watch.cursor {
             Some(cursor) if !cursor.more => self.parked.push(waiting(Some(cx.now + WAIT))),
             _ => self.due.push_back(waiting(None)),
@@ -78,7 +87,8 @@ impl Watches {
         while cost < STEP_COST
             && let Some(mut waiting) = self.due.pop_front()
         {
-            let changes = read(catalog, cluster, &waiting.watch, &mut cost);
+            let changes =
+                read(catalog, cluster, &waiting.watch, waiting.prefix.as_deref(), &mut cost);
             let has_news = changes.lagged || changes.synced || !changes.runs.is_empty();
             if has_news || changes.cursor.more || waiting.until.is_none() {
                 // The catalog runs ahead of the committed log, and a watcher must not.

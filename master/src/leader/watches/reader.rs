@@ -5,7 +5,7 @@
 //! had the whole backlog, so both show the same moment, and later changes follow in order.
 
 use kvmesh_protocol::wire::ClusterId;
-use kvmesh_protocol::{Changes, Cursor, KeyRun, MediumScan, Tier, Watch};
+use kvmesh_protocol::{Changes, Cursor, KeyRun, MediumScan, Tier, Watch, is_within};
 
 use crate::catalog::Catalog;
 use crate::catalog::backlog::{Change, HostTier, OPEN_RUNS, Run};
@@ -24,8 +24,14 @@ const ANSWER_COST: usize = 1 << 20;
 const MAX_COST: usize = 16 << 20;
 
 /// The changes after the watch's cursor, or from a new one. Adds its work to `cost`.
-pub fn read(catalog: &Catalog, cluster: ClusterId, watch: &Watch, cost: &mut usize) -> Changes {
-    let reader = |cursor| Reader { catalog, watch, cursor, runs: Vec::new(), cost: 0 };
+pub fn read(
+    catalog: &Catalog,
+    cluster: ClusterId,
+    watch: &Watch,
+    prefix: Option<&str>,
+    cost: &mut usize,
+) -> Changes {
+    let reader = |cursor| Reader { catalog, watch, prefix, cursor, runs: Vec::new(), cost: 0 };
     if let Some(cursor) = watch.cursor.as_ref().filter(|cursor| cursor.cluster == cluster) {
         let mut reader = reader(cursor.clone());
         if reader.read_backlog().is_some() {
@@ -41,6 +47,7 @@ pub fn read(catalog: &Catalog, cluster: ClusterId, watch: &Watch, cost: &mut usi
 struct Reader<'a> {
     catalog: &'a Catalog,
     watch: &'a Watch,
+    prefix: Option<&'a str>,
     cursor: Cursor,
     runs: Vec<KeyRun>,
     cost: usize,
@@ -199,6 +206,7 @@ impl Reader<'_> {
 
     fn wants_namespace(&self, namespace: &str) -> bool {
         self.watch.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
+            && self.prefix.is_none_or(|prefix| is_within(namespace, prefix))
     }
 
     fn wants_host(&self, host: &str) -> bool {

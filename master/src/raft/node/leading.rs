@@ -8,7 +8,7 @@ use crate::raft::io::Effect;
 use crate::raft::leader_state::{HANDOVER_TICKS, Handover, LeaderState};
 use crate::raft::log::Label;
 use crate::raft::message::PeerMessage;
-use crate::state::{Answer, HostId, Now, RequestId, State};
+use crate::state::{Answer, Now, Origin, RequestId, State};
 
 /// A leader whose disk takes this long over one write resigns, if the others have a quorum.
 const DISK_STALL_TICKS: u64 = 100;
@@ -19,13 +19,13 @@ const QUIET_HEARTBEAT_TICKS: u64 = 2;
 impl Node {
     /// Takes a request. It is answered by an [`Effect::Reply`] or an [`Effect::Redirect`].
     pub fn request(&mut self, request_id: RequestId, request: &Request, now: Now) {
-        self.request_from(None, request_id, request, now);
+        self.request_from(Origin::default(), request_id, request, now);
     }
 
-    /// As [`Self::request`], with the caller's host if that is known.
+    /// As [`Self::request`], with what is known of the caller.
     pub fn request_from(
         &mut self,
-        host: Option<HostId>,
+        origin: Origin,
         request_id: RequestId,
         request: &Request,
         now: Now,
@@ -45,9 +45,10 @@ impl Node {
                 let reason = "the masters' disks or network cannot keep up with the writes; retry";
                 self.refuse(request_id, Refusal::Busy(reason.into()));
             }
-            _ => {
-                self.deciding_state().expect("we serve").handle_from(host, request_id, request, now)
-            }
+            _ => self
+                .deciding_state()
+                .expect("we serve")
+                .handle_from(origin, request_id, request, now),
         }
     }
 
@@ -64,6 +65,11 @@ impl Node {
         if let Some(state) = self.machine.state() {
             state.run_deferred(now);
         }
+    }
+
+    /// The state, unless it is being reloaded.
+    pub fn state(&mut self) -> Option<&State> {
+        self.machine.state().map(|state| &*state)
     }
 
     pub fn is_serving(&self) -> bool {

@@ -15,4 +15,5 @@ mod random;
 mod reads;
 mod record_samples;
 mod spreading;
+mod teams;
 mod tiers;

@@ -36,7 +36,8 @@ fn read(cluster: &mut Cluster, hosts: &[&str], keys: &[String], rounds: usize) {
             });
             let confirm = Confirm { cluster: CLUSTER, replicas: replicas.collect() };
             let (host, id) = (Some(HostId::of(host)), cluster.next_serial());
-            cluster.leader.handle_from(host, id, &Request::Confirm(confirm), cluster.now);
+            let origin = crate::state::Origin { host, prefix: None };
+            cluster.leader.handle_from(origin, id, &Request::Confirm(confirm), cluster.now);
         }
         cluster.advance(SECOND / 10);
     }

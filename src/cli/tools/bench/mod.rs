@@ -80,6 +80,7 @@ fn through_a_store(
         Some(masters) => {
             let mut options = ClientOptions::default();
             (options.masters, options.trust) = (masters.clone(), args.trust.read()?);
+            options.tls = args.trust.tls()?;
             (options, None)
         }
         None => {
