@@ -1,6 +1,13 @@
 # Every optional part of the chart.
 image: { repository: registry.example/kvmesh, tag: "1.10", pullSecrets: [registry] }
 token: { existingSecret: ours, key: secret }
+tls: { secret: servers, clientSecret: engines, name: kvmesh.example, optional: true }
+http: { tls: true, auth: true }
+forbidTransports: [rdma, mnnvl]
+teams:
+  search: { credential: false }
+  ads: { quota: 2Ti, stores: { nodeSelector: { team: ads }, memory: 1Gi } }
+backupSecret: saved
 ipv6: true
 masters:
   replicas: 5
@@ -20,5 +27,6 @@ stores:
   minAvailable: 2
   podAnnotations: { k8s.v1.cni.cncf.io/networks: roce }
 monitoring:
+  authSecret: scraper
   labels: { release: prometheus }
-vllm: { enabled: true, image: registry.example/vllm, args: [--max-model-len, "8192"] }
+vllm: { enabled: true, team: ads, image: registry.example/vllm, args: [--max-model-len, "8192"] }

@@ -12,7 +12,40 @@ token:
   # A Secret of your own. Without one the chart makes a random token, once. Tools that only render
   # the chart, such as Argo CD, cannot see that token again, and need this.
   existingSecret: ""
+  # It may hold several tokens, one a line. Every pod follows a change with no restart.
   key: token
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager makes. With it, all TCP connections
+  # use TLS. The certificate must suit both servers and clients.
+  secret: ""
+  # The same for engines, if they have a certificate of their own.
+  clientSecret: ""
+  # The DNS name in the servers' certificate. Pods' addresses change, so those are not checked.
+  name: kvmesh
+  # Also works with pods that have no TLS, while a running cluster changes over.
+  optional: false
+
+# What the status page and the metrics require. The probes stay open.
+http:
+  tls: false
+  # A credential or the token.
+  auth: false
+
+# Transports that no store may offer, such as [rdma, mnnvl], which TLS does not encrypt.
+forbidTransports: []
+
+# Each team gets a credential for the namespaces within its name, in the Secret RELEASE-team-NAME:
+#   search: {}
+#   ads:
+#     quota: 500Gi
+#     # Dedicated stores. These values replace those of `stores`, whose disks they never get.
+#     stores: { nodeSelector: { team: ads }, memory: 64Gi }
+#     # With false the chart makes no credential. Argo CD needs that, as it does token.existingSecret.
+#     credential: true
+teams: {}
+# A Secret whose key backup.json is from `kvmesh backup export`. Each install and upgrade applies it.
+backupSecret: ""
 
 clusterDomain: cluster.local
 # Set it if the pods' first addresses are IPv6.
@@ -90,6 +123,9 @@ monitoring:
   scrape: true
   alerts: true
   interval: 15s
+  # With http.auth, a Secret whose token.key has the one line that Prometheus sends: the token's
+  # Secret if empty. A team's credential does not see the other teams' series.
+  authSecret: ""
   # What your Prometheus selects those two by, such as `release: kube-prometheus-stack`.
   labels: {}
   # A ConfigMap for Grafana's sidecar.
@@ -102,6 +138,8 @@ vllm:
   # vLLM with the kvmesh wheel installed.
   image: ""
   model: Qwen/Qwen3-8B
+  # One of `teams`, whose credential and namespace it then has in place of the token.
+  team: ""
   replicas: 1
   args: []
   env: []

@@ -57,6 +57,24 @@ labels:
 {{ .Values.token.existingSecret | default (printf "%s-token" (include "kvmesh.name" .)) }}
 {{- end }}
 
+{{/* Takes the root and a team. */}}
+{{- define "kvmesh.teamSecret" -}}
+{{ include "kvmesh.name" (first .) }}-team-{{ last . }}
+{{- end }}
+
+{{/* As JSON, `stores` with each value that a team's own override. Takes the root, and a team or "". */}}
+{{- define "kvmesh.storeValues" -}}
+{{- $values := deepCopy (first .).Values.stores -}}
+{{- if dig (last .) "stores" false (first .).Values.teams -}}
+{{- /* A folder serves one store alone. */ -}}
+{{- $_ := set $values "disks" list -}}
+{{- end -}}
+{{- range $key, $value := dig (last .) "stores" dict (first .).Values.teams -}}
+{{- $_ := set $values $key $value -}}
+{{- end -}}
+{{ toJson $values }}
+{{- end }}
+
 {{/* The start of the names of this release's folders in hostTmpfs. */}}
 {{- define "kvmesh.hostFolder" -}}
 kvmesh.{{ .Release.Namespace }}.{{ .Release.Name }}

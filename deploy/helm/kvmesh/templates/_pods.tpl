@@ -75,8 +75,27 @@ readinessProbe:
   timeoutSeconds: 2
 {{- end }}
 
-{{- define "kvmesh.serverEnv" -}}
+{{/* Where a process finds its token and its certificates. */}}
+{{- define "kvmesh.secretEnv" -}}
 - { name: KVMESH_TOKEN_FILE, value: /etc/kvmesh/token }
+{{- if .Values.tls.secret }}
+- { name: KVMESH_TLS_CERT, value: /etc/kvmesh/tls.crt }
+- { name: KVMESH_TLS_KEY, value: /etc/kvmesh/tls.key }
+- { name: KVMESH_TLS_CA, value: /etc/kvmesh/ca.crt }
+- { name: KVMESH_TLS_NAME, value: {{ quote .Values.tls.name }} }
+- { name: KVMESH_TLS_OPTIONAL, value: {{ quote .Values.tls.optional }} }
+{{- else if or .Values.http.tls .Values.tls.clientSecret }}
+{{- fail "http.tls and tls.clientSecret need tls.secret: a Secret with tls.crt, tls.key and ca.crt" }}
+{{- end }}
+{{- end }}
+
+{{- define "kvmesh.serverEnv" -}}
+{{ include "kvmesh.secretEnv" . }}
+{{- range $demand, $isOn := .Values.http }}
+{{- if $isOn }}
+- { name: KVMESH_HTTP_{{ upper $demand }}, value: "true" }
+{{- end }}
+{{- end }}
 - { name: KVMESH_LOG, value: {{ quote .Values.log.level }} }
 - { name: KVMESH_LOG_FORMAT, value: {{ .Values.log.format }} }
 {{- end }}
@@ -98,7 +117,7 @@ readinessProbe:
 
 {{- define "kvmesh.clientEnv" -}}
 {{ include "kvmesh.nodeEnv" . }}
-- { name: KVMESH_TOKEN_FILE, value: /etc/kvmesh/token }
+{{ include "kvmesh.secretEnv" . }}
 {{- end }}
 
 {{/*
@@ -117,15 +136,40 @@ mountPath: /run/kvmesh
   readOnly: true
 {{- end }}
 
-{{- define "kvmesh.tokenVolume" -}}
+{{/*
+The token and the certificates, which the kubelet replaces in place when their Secrets change. Takes
+the root, the name of the token's Secret, and that of the certificates'.
+*/}}
+{{- define "kvmesh.secretVolume" -}}
 - name: token
-  secret:
-    secretName: {{ include "kvmesh.tokenSecret" . | quote }}
-    items: [{ key: {{ quote .Values.token.key }}, path: token }]
+  projected:
+    sources:
+      - secret:
+          name: {{ index . 1 | quote }}
+          items: [{ key: {{ quote (first .).Values.token.key }}, path: token }]
+      {{- with last . }}
+      - secret:
+          name: {{ quote . }}
+          items:
+            - { key: tls.crt, path: tls.crt }
+            - { key: tls.key, path: tls.key }
+            - { key: ca.crt, path: ca.crt }
+      {{- end }}
 {{- end }}
 
-{{- define "kvmesh.nodeVolumes" -}}
-{{ include "kvmesh.tokenVolume" . }}
+{{- define "kvmesh.serverVolume" -}}
+{{ include "kvmesh.secretVolume" (list . (include "kvmesh.tokenSecret" .) .Values.tls.secret) }}
+{{- end }}
+
+{{- define "kvmesh.hostVolume" -}}
 - name: host-tmpfs
   hostPath: { path: {{ quote .Values.hostTmpfs }}, type: Directory }
+{{- end }}
+
+{{/* Takes the root, and a team or "" for the token. */}}
+{{- define "kvmesh.clientVolumes" -}}
+{{- $root := first . -}}
+{{- $secret := ternary (include "kvmesh.teamSecret" .) (include "kvmesh.tokenSecret" $root) (ne (last .) "") -}}
+{{ include "kvmesh.secretVolume" (list $root $secret ($root.Values.tls.clientSecret | default $root.Values.tls.secret)) }}
+{{ include "kvmesh.hostVolume" $root }}
 {{- end }}

@@ -65,6 +65,9 @@ spec:
             - --peers={{ join "," $peers }}
             # Not the volume's root, which may hold lost+found.
             - --data-dir=/var/lib/kvmesh/master
+            {{- with .Values.forbidTransports }}
+            - --forbid-transport={{ join "," . }}
+            {{- end }}
             {{- include "kvmesh.settings" $masters.settings | indent 12 }}
           env:
             {{- include "kvmesh.serverEnv" . | nindent 12 }}
@@ -81,7 +84,7 @@ spec:
           volumeMounts:
             - { name: token, mountPath: /etc/kvmesh, readOnly: true }
             - { name: data, mountPath: /var/lib/kvmesh }
-      volumes: {{- include "kvmesh.tokenVolume" . | nindent 8 }}
+      volumes: {{- include "kvmesh.serverVolume" . | nindent 8 }}
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -23,7 +23,21 @@ spec:
     matchExpressions:
       - { key: app.kubernetes.io/component, operator: In, values: [master, store] }
   podMetricsEndpoints:
-    - { port: http, interval: {{ $monitoring.interval }} }
+    - port: http
+      interval: {{ $monitoring.interval }}
+      {{- if .Values.http.tls }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ quote .Values.tls.name }}
+        ca:
+          secret: { name: {{ quote .Values.tls.secret }}, key: ca.crt }
+      {{- end }}
+      {{- if .Values.http.auth }}
+      authorization:
+        credentials:
+          name: {{ $monitoring.authSecret | default (include "kvmesh.tokenSecret" .) | quote }}
+          key: {{ quote .Values.token.key }}
+      {{- end }}
 {{- end }}
 {{- if and $monitoring.alerts (include "kvmesh.hasOperator" .) }}
 ---

@@ -1,4 +1,15 @@
-{{- $stores := .Values.stores }}
+{{- /* One DaemonSet of shared stores, and one for each team that has its own. */}}
+{{- $teams := list "" }}
+{{- range $team, $values := .Values.teams }}
+{{- if hasKey $values "stores" }}
+{{- $teams = append $teams $team }}
+{{- end }}
+{{- end }}
+{{- range $team := $teams }}
+{{- with $ }}
+{{- $stores := include "kvmesh.storeValues" (list . $team) | fromJson }}
+{{- $suffix := ternary "-store" (printf "-store-%s" $team) (eq $team "") }}
+{{- $_ := set $stores "podLabels" (merge (dict "kvmesh/team" $team) $stores.podLabels) }}
 {{- $memory := include "kvmesh.bytes" $stores.memory | int64 }}
 {{- $headroom := max 536870912 (div $memory 50) }}
 {{- with $stores.memoryHeadroom }}
@@ -11,11 +22,12 @@
 {{- end }}
 {{- $limits = merge $limits $stores.rdma.resources }}
 {{- end }}
-{{- $selector := include "kvmesh.selector" . | fromYaml | merge (dict "app.kubernetes.io/component" "store") }}
-{{- $memoryMount := dict "name" "host-tmpfs" "subPath" (printf "%s.memory" (include "kvmesh.hostFolder" .)) "mountPath" "/memory" }}
+{{- $selector := include "kvmesh.selector" . | fromYaml | merge (dict "app.kubernetes.io/component" "store" "kvmesh/team" $team) }}
+{{- $memoryMount := dict "name" "host-tmpfs" "subPath" (list (include "kvmesh.hostFolder" .) $team "memory" | compact | join ".") "mountPath" "/memory" }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {{- include "kvmesh.metadata" (list . "-store") | nindent 2 }}
+metadata: {{- include "kvmesh.metadata" (list . $suffix) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{ toJson $selector }}
@@ -53,6 +65,9 @@ spec:
             - --http={{ include "kvmesh.anyAddress" . }}:{{ $stores.httpPort }}
             - --advertise={{ ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 }}:{{ $stores.port }}
             - --memory={{ $memory }}
+            {{- with $team }}
+            - --team={{ . }}
+            {{- end }}
             {{- if $stores.keepMemory }}
             - --memory-dir=/memory/store
             {{- end }}
@@ -83,7 +98,8 @@ spec:
             - { name: disk-{{ $index }}, mountPath: /disks/{{ $index }} }
             {{- end }}
       volumes:
-        {{- include "kvmesh.nodeVolumes" . | nindent 8 }}
+        {{- include "kvmesh.serverVolume" . | nindent 8 }}
+        {{- include "kvmesh.hostVolume" . | nindent 8 }}
         {{- range $index, $disk := $stores.disks }}
         - name: disk-{{ $index }}
           hostPath: { path: {{ quote $disk.path }}, type: Directory }
@@ -92,10 +108,12 @@ spec:
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "kvmesh.metadata" (list . "-store") | nindent 2 }}
+metadata: {{- include "kvmesh.metadata" (list . $suffix) | nindent 2 }}
 spec:
   # The only form of budget that works for a DaemonSet.
   minAvailable: {{ $stores.minAvailable }}
   selector:
     matchLabels: {{ toJson $selector }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -1,5 +1,9 @@
 {{- if .Values.vllm.enabled }}
 {{- $vllm := .Values.vllm }}
+{{- if and $vllm.team (not (hasKey .Values.teams $vllm.team)) }}
+{{- fail (printf "vllm.team is %q, which is not among teams: add it there" $vllm.team) }}
+{{- end }}
+{{- $stores := include "kvmesh.storeValues" (list . $vllm.team) | fromJson }}
 {{- $selector := include "kvmesh.selector" . | fromYaml | merge (dict "app.kubernetes.io/component" "vllm") }}
 apiVersion: apps/v1
 kind: Deployment
@@ -14,9 +18,9 @@ spec:
     spec:
       {{- include "kvmesh.pod" (list . 1000) | nindent 6 }}
       # Where the stores are, so that it has one on its own node.
-      nodeSelector: {{ toJson .Values.stores.nodeSelector }}
-      affinity: {{ toJson .Values.stores.affinity }}
-      tolerations: {{ toJson .Values.stores.tolerations }}
+      nodeSelector: {{ toJson $stores.nodeSelector }}
+      affinity: {{ toJson $stores.affinity }}
+      tolerations: {{ toJson $stores.tolerations }}
       containers:
         - name: vllm
           image: {{ required "vllm.enabled needs vllm.image: vLLM with the kvmesh wheel installed" $vllm.image | quote }}
@@ -36,6 +40,9 @@ spec:
             {{- end }}
           env:
             {{- include "kvmesh.clientEnv" . | nindent 12 }}
+            {{- with $vllm.team }}
+            - { name: KVMESH_NAMESPACE, value: {{ quote . }} }
+            {{- end }}
             # The image has no user with this id, and torch asks for the name and the home.
             - { name: USER, value: vllm }
             - { name: HOME, value: /home/vllm }
@@ -55,7 +62,7 @@ spec:
             - { name: home, mountPath: /home/vllm }
             - { name: shm, mountPath: /dev/shm }
       volumes:
-        {{- include "kvmesh.nodeVolumes" . | nindent 8 }}
+        {{- include "kvmesh.clientVolumes" (list . $vllm.team) | nindent 8 }}
         - { name: home, emptyDir: {} }
         # For vLLM's own workers.
         - { name: shm, emptyDir: { medium: Memory } }

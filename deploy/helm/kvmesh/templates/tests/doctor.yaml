@@ -20,4 +20,4 @@ spec:
         requests: { cpu: 100m }
         limits: { memory: 512Mi }
       volumeMounts: {{- include "kvmesh.clientMounts" . | nindent 8 }}
-  volumes: {{- include "kvmesh.nodeVolumes" . | nindent 4 }}
+  volumes: {{- include "kvmesh.clientVolumes" (list . "") | nindent 4 }}
