@@ -58,6 +58,8 @@ impl LocalCluster {
         let address = master.address();
         let mut config = StoreConfig::new(address.clone().into(), memory);
         (config.trust, config.host) = (options.trust.clone(), options.host.clone());
+        // It has no settings, so one value must be able to fill it on any host.
+        config.numa = Some(false);
         let store = Store::start(config).map_err(cannot_start)?;
         store.wait_until_joined(options.timeout).map_err(cannot_start)?;
         Ok(Self { address, servers: Some((store, master)), fork: ForkGuard::new() })

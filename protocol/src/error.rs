@@ -72,7 +72,7 @@ pub enum Shortage {
     /// It would not fit into empty segments.
     #[error(
         "the value has {size} bytes and the largest that the stores can hold has {largest}; split \
-         it, or lend more with --memory"
+         it, lend more with --memory, or pass --numa=false to stores that have several NUMA nodes"
     )]
     TooLarge {
         /// The object's size.

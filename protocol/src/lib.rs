@@ -15,6 +15,7 @@ mod keys;
 pub mod limits;
 mod link;
 mod message;
+pub mod numa_label;
 mod place;
 mod read;
 mod status;

@@ -84,8 +84,9 @@ pub struct Return {
 pub enum Earlier {
     /// This process had it, and still has all its segments.
     Joined(Joined),
-    /// An earlier process had it, and the first segment outlived that process. These are the
-    /// incarnations that may have offered the segment, each with the region that it used.
+    /// An earlier process had it, and the segments of host memory, which come first, outlived that
+    /// process. These are the incarnations that may have offered them, each with the region that it
+    /// used: all those for one segment, and then those for the next.
     Runs(Vec<(Incarnation, RegionId)>),
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use kvmesh_wire::Epoch;
+use kvmesh_wire::{Added, Epoch, Tag};
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -64,6 +64,8 @@ pub struct PutTerms {
     pub time_to_live: Option<Duration>,
     /// The host, or store address, that should get the first copy.
     pub near: String,
+    /// The NUMA node of the writer's GPU, whose segments should get the copies.
+    pub near_node: Added<u32, { Tag::NearNode as u16 }>,
     /// Stores that this writer has lately failed to reach.
     pub avoid: Vec<StoreId>,
 }
@@ -78,6 +80,7 @@ impl PutTerms {
             pin: Pin::None,
             time_to_live: None,
             near: String::new(),
+            near_node: Added(None),
             avoid: Vec::new(),
         }
     }

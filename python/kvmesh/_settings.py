@@ -26,13 +26,14 @@ class EngineSettings(TypedDict, total=False):
 
 
 class Settings(EngineSettings, total=False):
-    """What a client takes. `listen`, `advertise` and `memory_dir` concern what it lends."""
+    """What a client takes. `listen`, `advertise`, `memory_dir` and `numa` concern its store."""
 
     namespace: str | None
     host: str | None
     hold: Duration | None
     listen: str | None
     memory_dir: str | PathLike[str] | None
+    numa: bool | str | None
 
 
 def text(value: object) -> str:

@@ -21,6 +21,7 @@ pub struct Settings {
     pub client: ClientOptions,
     pub memory: u64,
     memory_dir: Option<PathBuf>,
+    numa: Option<bool>,
     listen: Option<Address>,
     advertise: Option<Address>,
 }
@@ -30,7 +31,11 @@ impl Settings {
         logs::start();
         let client = ClientOptions::from_env().map_err(from_store)?;
         let mut settings =
-            Self { client, memory: 0, memory_dir: None, listen: None, advertise: None };
+            Self { client, memory: 0, memory_dir: None, numa: None, listen: None, advertise: None };
+        // The connectors and Mooncake's API have no other way to set it.
+        if let Some(text) = std::env::var("KVMESH_NUMA").ok().filter(|text| !text.is_empty()) {
+            settings.numa = Some(switch("KVMESH_NUMA", &text)?);
+        }
         for (field, text) in given {
             settings.set(&field, &text)?;
         }
@@ -51,6 +56,7 @@ impl Settings {
             "hold" => client.hold = duration(field, text)?,
             "memory" => self.memory = size(field, text)?,
             "memory_dir" => self.memory_dir = Some(text.into()),
+            "numa" => self.numa = Some(switch(field, text)?),
             "listen" => self.listen = Some(named(field, text.parse())?),
             "advertise" => self.advertise = Some(named(field, text.parse())?),
             _ => return Err(invalid(format_args!("{field:?} is not a setting"))),
@@ -67,7 +73,7 @@ impl Settings {
         let mut store = StoreConfig::new(client.masters, self.memory);
         (store.trust, store.transports, store.host) =
             (client.trust, client.transports, client.host);
-        store.memory_dir = self.memory_dir.clone();
+        (store.memory_dir, store.numa) = (self.memory_dir.clone(), self.numa);
         store.listen = self.listen.clone().unwrap_or(store.listen);
         store.advertise = self.advertise.clone();
         store

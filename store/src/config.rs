@@ -21,6 +21,10 @@ pub struct StoreConfig {
     /// A directory on tmpfs or hugetlbfs in which that memory outlives the store, so that the next
     /// store there serves its objects again: none by default.
     pub memory_dir: Option<PathBuf>,
+    /// Whether that memory is lent as one segment for each NUMA node, with its pages bound there.
+    /// An object must fit one segment. By default it is, if each node gets 1 GiB and binding works;
+    /// `Some(true)` splits any size, and fails where binding does not work.
+    pub numa: Option<bool>,
     /// The bytes to lend of each GPU, by device number.
     pub gpus: BTreeMap<u32, u64>,
     /// The bytes to lend in each directory, for objects that have grown cold in its memory.
@@ -49,6 +53,7 @@ impl StoreConfig {
             masters,
             memory,
             memory_dir: None,
+            numa: None,
             gpus: BTreeMap::new(),
             disks: BTreeMap::new(),
             listen: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),

@@ -138,7 +138,7 @@ impl Joiner {
             address,
             incarnation: self.engine.incarnation(),
             host: self.config.host.clone(),
-            labels: self.config.labels.clone(),
+            labels: segments.labels(&self.config),
             segments: segments.offers(),
             disks: self.disks.clone(),
         };

@@ -10,6 +10,7 @@ mod disk;
 mod error;
 mod http;
 mod joining;
+mod layout;
 mod metrics;
 mod segments;
 mod status;

@@ -1,11 +1,15 @@
 //! The memory that a store lends, for as long as the cluster remembers its contents.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::wire::{Epoch, Incarnation, RegionId};
-use kvmesh_protocol::{Earlier, Extent, OwnExtents, Route, SegmentOffer, Tier, pair_runs};
-use kvmesh_transfer::{Batch, Cancel, Engine, MemoryDir, Piece, Region};
+use kvmesh_protocol::{
+    Earlier, Extent, OwnExtents, Route, SegmentOffer, Tier, numa_label, pair_runs,
+};
+use kvmesh_transfer::{Batch, Cancel, Engine, MemoryDir, Piece, Region, numa};
 
+use crate::layout::{self, Layout};
 use crate::{StoreConfig, StoreError};
 
 const PULL_STALL: Duration = Duration::from_secs(2);
@@ -14,10 +18,13 @@ const PULL_TIMEOUT: Duration = Duration::from_secs(600);
 /// Once offered, it can only return with its contents. It is never offered as empty again, because
 /// a writer from before may still have it mapped.
 pub(crate) struct Segments {
+    /// Those of host memory come first.
     regions: Vec<(Tier, Region)>,
+    /// The NUMA node of each host segment, or none if they are not bound.
+    nodes: Vec<u32>,
     /// Where the host memory outlives this process.
     directory: Option<MemoryDir>,
-    /// The earlier processes that had the host memory.
+    /// The earlier processes that had the host memory, for one segment after the other.
     earlier_runs: Vec<(Incarnation, RegionId)>,
 }
 
@@ -34,19 +41,85 @@ impl Segments {
         config: &StoreConfig,
         directory: Option<MemoryDir>,
     ) -> Result<Self, StoreError> {
-        let (mut regions, mut earlier_runs) = (Vec::new(), Vec::new());
-        if let Some(directory) = &directory {
-            let (region, earlier) =
-                engine.allocate_in(directory, config.memory).map_err(StoreError::new)?;
-            regions.push((Tier::Dram, region));
-            earlier_runs = earlier;
-        } else if config.memory > 0 {
-            regions.push((Tier::Dram, engine.allocate(config.memory).map_err(StoreError::new)?));
+        let (regions, nodes, earlier_runs) = Default::default();
+        let mut segments = Self { regions, nodes, directory, earlier_runs };
+        if config.memory > 0 && !segments.take_over(engine, config)? {
+            segments.allocate_host(engine, config)?;
         }
         for (&device, &bytes) in config.gpus.iter().filter(|(_, bytes)| **bytes > 0) {
-            regions.push((Tier::Gpu, engine.allocate_gpu(device, bytes).map_err(StoreError::new)?));
+            let region = engine.allocate_gpu(device, bytes).map_err(StoreError::new)?;
+            segments.regions.push((Tier::Gpu, region));
         }
-        Ok(Self { regions, directory, earlier_runs })
+        Ok(segments)
+    }
+
+    /// Returns whether there was memory to take over. It keeps its layout whatever the settings
+    /// are now, since another would cost its contents.
+    fn take_over(&mut self, engine: &Engine, config: &StoreConfig) -> Result<bool, StoreError> {
+        let Some(directory) = &self.directory else { return Ok(false) };
+        for kept in engine.take_over(directory, config.memory).map_err(StoreError::new)? {
+            self.regions.push((Tier::Dram, kept.region));
+            self.nodes.extend(kept.node);
+            self.earlier_runs.extend(kept.earlier_runs);
+        }
+        let wanted = layout::choose_nodes(&numa::nodes(None), config.memory, config.numa);
+        let wanted: Vec<_> = wanted.unwrap_or_default().iter().map(|node| node.id).collect();
+        if !self.regions.is_empty() && wanted != self.nodes {
+            tracing::warn!(
+                kept = ?self.nodes,
+                ?wanted,
+                "the kept memory stays on other NUMA nodes than new memory would be bound to; to \
+                 change that, drain and stop the store, and empty its --memory-dir"
+            );
+        }
+        Ok(!self.regions.is_empty())
+    }
+
+    fn allocate_host(&mut self, engine: &Engine, config: &StoreConfig) -> Result<(), StoreError> {
+        let nodes = numa::nodes(self.directory.as_ref());
+        let cause = match layout::plan(&nodes, config.memory, config.numa)? {
+            Layout::Unbound => return self.add_host(engine, None, config.memory),
+            Layout::NoRoom(cause) => cause,
+            Layout::Bound(shares) => {
+                let add = |&(node, bytes): &_| self.add_host(engine, Some(node), bytes);
+                let Err(cause) = shares.iter().try_for_each(add) else { return Ok(()) };
+                self.directory.iter().try_for_each(MemoryDir::discard).map_err(StoreError::new)?;
+                self.regions.clear();
+                self.nodes.clear();
+                cause
+            }
+        };
+        if config.numa == Some(true) {
+            return Err(cause);
+        }
+        self.add_host(engine, None, config.memory)?;
+        tracing::warn!(
+            "lending one segment that is bound to no NUMA node, so transfers may cross sockets \
+             (--numa=false accepts that): {cause}"
+        );
+        Ok(())
+    }
+
+    fn add_host(
+        &mut self,
+        engine: &Engine,
+        node: Option<u32>,
+        bytes: u64,
+    ) -> Result<(), StoreError> {
+        let region = match &self.directory {
+            Some(directory) => engine.allocate_in(directory, node, bytes),
+            None => engine.allocate_on(node, bytes),
+        };
+        self.regions.push((Tier::Dram, region.map_err(StoreError::new)?));
+        self.nodes.extend(node);
+        Ok(())
+    }
+
+    /// The operator's labels, and the one that tells the leader where the segments lie.
+    pub fn labels(&self, config: &StoreConfig) -> BTreeMap<String, String> {
+        let mut labels = config.labels.clone();
+        numa_label::set(&mut labels, &self.nodes);
+        labels
     }
 
     pub fn directory(&self) -> Option<MemoryDir> {

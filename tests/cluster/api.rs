@@ -248,7 +248,8 @@ fn racing_writers_of_one_key_all_find_it_readable() {
 #[ignore = "needs 10 GB of memory: scripts/test runs it where there is that much"]
 fn a_value_over_four_gibibytes_works_on_both_transports() {
     const SIZE: usize = (4 << 30) + 12_345;
-    let cluster = Cluster::start(1, &["4100MiB"]);
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.add_store(&["--memory", "4100MiB", "--numa=false"]);
     // A stretch whose length divides no power of two shows any offset that wraps at 32 bits.
     let stretch = value("huge", 0, 50_000_017);
     let source = || {

@@ -29,7 +29,7 @@ fn a_value_comes_back_exactly_from_files_and_pipes() {
 #[test]
 fn a_value_over_four_gibibytes_comes_back_exactly() {
     const LENGTH: u64 = (4 << 30) + 3 * MIB as u64;
-    let (up, dir) = (Server::up("--memory 4104MiB"), TempDir::new().unwrap());
+    let (up, dir) = (Server::up("--memory 4104MiB --numa=false"), TempDir::new().unwrap());
     let file = File::create(dir.path().join("sparse")).unwrap();
     file.set_len(LENGTH).unwrap();
     let stamp = |offset: u64| value("huge", offset, 64);

@@ -6,6 +6,7 @@
 
 mod memory;
 mod misconfigured;
+mod numa;
 mod peers;
 mod rails;
 mod rig;

@@ -44,6 +44,16 @@ pub struct EngineConfig {
     pub rdma_devices: Option<String>,
 }
 
+/// A region that has outlived the store that made it.
+pub struct TakenOver {
+    /// The memory, with its contents.
+    pub region: Region,
+    /// The NUMA node that it is bound to.
+    pub node: Option<u32>,
+    /// The engines that had it before, each with its id for the region.
+    pub earlier_runs: Vec<(Incarnation, RegionId)>,
+}
+
 /// Moves bytes between this process and its peers. Clones share one engine, which closes when the
 /// last is dropped.
 #[derive(Clone)]
@@ -128,8 +138,15 @@ impl Engine {
 
     /// Allocates zeroed host memory, all resident, which peers on this host can map.
     pub fn allocate(&self, bytes: u64) -> Result<Region> {
+        self.allocate_on(None, bytes)
+    }
+
+    /// [`Self::allocate`] with the pages bound to a NUMA node. The caller has checked that the node
+    /// has room: see [`numa::nodes`](crate::numa::nodes).
+    #[doc(hidden)]
+    pub fn allocate_on(&self, node: Option<u32>, bytes: u64) -> Result<Region> {
         self.check_range(1, bytes)?;
-        let memory = SharedMemory::resident(bytes, &self.0.local.workers.copy)?;
+        let memory = SharedMemory::resident(bytes, node, &self.0.local.workers.copy)?;
         self.add(
             memory.mapping.address(),
             bytes,
@@ -138,24 +155,40 @@ impl Engine {
         )
     }
 
-    /// Host memory that outlives this process, for a store. If `directory` has such memory of this
-    /// size, the region has its contents, and comes with the engines that had it before and their
-    /// ids for it. A fence then needs [`Region::is_fenced_from_earlier_runs`] too.
+    /// [`Self::allocate_on`] for memory that outlives this process, after [`Self::take_over`] has
+    /// found none in `directory`.
     #[doc(hidden)]
     pub fn allocate_in(
         &self,
         directory: &MemoryDir,
+        node: Option<u32>,
         bytes: u64,
-    ) -> Result<(Region, Vec<(Incarnation, RegionId)>)> {
+    ) -> Result<Region> {
         self.check_range(1, bytes)?;
-        let (memory, earlier) = KeptMemory::open(directory, bytes, &self.0.local.workers.copy)?;
+        self.add_kept(KeptMemory::create(directory, bytes, node, &self.0.local.workers.copy)?)
+    }
+
+    /// The regions that an earlier store left in `directory`, with their contents, if they have
+    /// `bytes` in all. Otherwise it empties the directory. A fence then needs
+    /// [`Region::is_fenced_from_earlier_runs`] too.
+    #[doc(hidden)]
+    pub fn take_over(&self, directory: &MemoryDir, bytes: u64) -> Result<Vec<TakenOver>> {
+        self.check_range(1, bytes)?;
+        let add = |memory: KeptMemory| {
+            let (node, earlier_runs) = (memory.node, memory.earlier_runs.clone());
+            Ok(TakenOver { region: self.add_kept(memory)?, node, earlier_runs })
+        };
+        KeptMemory::take_over(directory, bytes)?.into_iter().map(add).collect()
+    }
+
+    fn add_kept(&self, memory: KeptMemory) -> Result<Region> {
+        let (address, bytes) = (memory.address(), memory.region_bytes);
         let kind = (Place::Host, Sharing::Memfd);
-        let region = self.add(memory.address(), bytes, kind, Backing::Kept(memory))?;
+        let region = self.add(address, bytes, kind, Backing::Kept(memory))?;
         if let Backing::Kept(memory) = &region.entry.backing {
-            let own = (self.incarnation(), region.id());
-            memory.write_label(bytes, &[&earlier[..], &[own]].concat())?;
+            memory.write_label((self.incarnation(), region.id()))?;
         }
-        Ok((region, earlier))
+        Ok(region)
     }
 
     /// Allocates zeroed memory on a GPU, which peers' GPUs can map. It is VMM memory if `mnnvl` is

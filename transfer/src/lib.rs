@@ -46,6 +46,8 @@ mod engine;
 mod fence;
 pub mod gpu;
 pub mod machine;
+#[doc(hidden)]
+pub mod numa;
 mod peer;
 mod region;
 mod sys;
@@ -53,6 +55,8 @@ mod transport;
 mod types;
 
 pub use control::notice::{MAX_NOTICE_BYTES, Notice};
+#[doc(hidden)]
+pub use engine::TakenOver;
 pub use engine::{Engine, EngineConfig};
 pub use kvmesh_wire::{Address, Epoch, Incarnation, RegionId, Token, Trust};
 pub use peer::{Peer, Pending, Submission};

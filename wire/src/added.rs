@@ -61,6 +61,8 @@ pub enum Tag {
     Unpacks = 22,
     /// What a packed object takes in a store, in the answer to a stat.
     PackedBytes = 23,
+    /// The NUMA node of the writer's GPU, in a reserve.
+    NearNode = 40,
 }
 
 /// A field that protocol 1 does not have. It is `None` if the sender did not set it, does not know

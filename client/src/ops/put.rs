@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
+use kvmesh_protocol::wire::Added;
 use kvmesh_protocol::{
     Commit, Grant, Key, Landing, NewObject, Occupied, Parent, Pin, Placements, PutTerms, Request,
     Reserve, Reserved, Shortage, StoreState, limits,
@@ -338,9 +339,8 @@ impl<'a> PutCall<'a> {
             objects.push(at);
             bytes = bytes.saturating_add(size);
         }
-        if objects.is_empty() {
-            return Ok(None);
-        }
+        let Some(&first) = objects.first() else { return Ok(None) };
+        let address = self.puts[first].source.spans.runs.first().map_or(0, |run| run.0);
         let terms = PutTerms {
             namespace: self.call.namespace(),
             replicas: self.options.replicas,
@@ -348,6 +348,7 @@ impl<'a> PutCall<'a> {
             pin: self.options.pin,
             time_to_live: self.options.time_to_live,
             near: self.options.near.clone().unwrap_or_else(|| self.call.session.near()),
+            near_node: Added(transfer::numa::node_of_gpu_near(address)),
             avoid: self.avoided.list(),
         };
         let packed = self.packer.as_mut().map(Packer::pack).transpose()?.unwrap_or_default();

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kvmesh_wire::parse_switch;
 
 use crate::cli::support::connect::TrustArgs;
 use crate::cli::support::output::say;
@@ -47,6 +48,10 @@ pub struct LendingArgs {
     /// Keep the host memory in this directory on tmpfs or hugetlbfs, so that it outlives a restart
     #[arg(long, env = "KVMESH_MEMORY_DIR", value_name = "DIR")]
     memory_dir: Option<PathBuf>,
+    /// Lend the host memory as one segment for each NUMA node [default: if each gets 1GiB]
+    #[arg(long, env = "KVMESH_NUMA", value_name = "BOOL", value_parser = parse_switch)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    numa: Option<bool>,
     /// Lend memory of GPU N, such as 0=8GiB; may be repeated
     #[arg(long, env = "KVMESH_GPU", value_name = "N=SIZE", value_parser = parse_gpu)]
     #[arg(value_delimiter = ',')]
@@ -100,7 +105,7 @@ impl LendingArgs {
             return Err(usage("--memory is 0 and no --gpu is lent; a store must lend something"));
         }
         (config.advertise, config.trust) = (self.advertise, trust);
-        config.memory_dir = self.memory_dir;
+        (config.memory_dir, config.numa) = (self.memory_dir, self.numa);
         config.host = self.host.unwrap_or(config.host);
         config.labels.extend(self.label);
         config.transports = self.transport.unwrap_or(config.transports);

@@ -10,10 +10,13 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::mempolicy;
 use super::pool::ThreadPool;
 use crate::{Error, Result};
 
-pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The size of a huge page where small ones have 4 KiB. With 64 KiB pages it is 512 MiB.
+const USUAL_HUGE_PAGE_BYTES: usize = 2 << 20;
+const HUGE_PAGE_SIZE_FILE: &str = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size";
 
 /// Memory is faulted in by steps of this size, so that threads can share the work and a deadline
 /// can interrupt it.
@@ -22,12 +25,24 @@ const STEP_BYTES: usize = 16 << 20;
 /// From Linux 6.1. It makes huge pages even where transparent huge pages are off for shared memory.
 const MADV_COLLAPSE: i32 = 25;
 
+/// The size of this kernel's transparent huge pages.
+fn huge_page_bytes() -> usize {
+    parse_huge_page_bytes(&fs::read_to_string(HUGE_PAGE_SIZE_FILE).unwrap_or_default())
+}
+
+fn parse_huge_page_bytes(text: &str) -> usize {
+    let stated = text.trim().parse::<usize>().ok().filter(|bytes| bytes.is_power_of_two());
+    stated.unwrap_or(USUAL_HUGE_PAGE_BYTES)
+}
+
 /// A shared mapping of a whole file in memory, which forked children do not inherit.
 pub(crate) struct Mapping {
     start: usize,
     length: usize,
     /// The address range reserved around it, so that huge pages line up.
     reserved: (usize, usize),
+    /// The size of the huge pages that it can have, to which its start is aligned.
+    pub(super) huge_page_bytes: usize,
     fork: ForkGuard,
 }
 
@@ -44,20 +59,31 @@ impl Mapping {
 
     /// Maps `length` bytes of a file that cannot be sealed, and that nobody else may shrink.
     pub fn unsealed(file: BorrowedFd, length: u64) -> Result<Self> {
+        // Small mappings are many, and no huge page fits them.
+        let is_small = length < USUAL_HUGE_PAGE_BYTES as u64;
+        Self::aligned(
+            file,
+            length,
+            if is_small { USUAL_HUGE_PAGE_BYTES } else { huge_page_bytes() },
+        )
+    }
+
+    fn aligned(file: BorrowedFd, length: u64, huge_page_bytes: usize) -> Result<Self> {
         let failed = |error| Error::exhausted(format_args!("map {}", Size(length)), error);
         let stat = rustix::fs::fstat(file).map_err(failed)?;
         if (stat.st_size as u64) < length {
             return Err(Error::declined("the peer's memory is smaller than its stated size"));
         }
         // On hugetlbfs the block size is the page size, which may be larger.
-        let alignment = HUGE_PAGE_BYTES.max(stat.st_blksize as usize);
+        let alignment = huge_page_bytes.max(stat.st_blksize as usize);
         let (length, room) = (length as usize, length as usize + alignment);
         // SAFETY: the first call takes free address space, and the others stay inside it.
         unsafe {
             let base = mm::mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE);
             let base = base.map_err(failed)? as usize;
             let start = base.next_multiple_of(alignment);
-            let mapping = Self { start, length, reserved: (base, room), fork: ForkGuard::new() };
+            let (reserved, fork) = ((base, room), ForkGuard::new());
+            let mapping = Self { start, length, reserved, huge_page_bytes: alignment, fork };
             let (at, access) = (start as *mut c_void, ProtFlags::READ | ProtFlags::WRITE);
             mm::mmap(at, length, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)
                 .and_then(|_| mm::madvise(at, length, Advice::LinuxDontFork))
@@ -79,21 +105,34 @@ impl Mapping {
         pool: &ThreadPool,
         proceed: impl Fn() -> Result<()> + Sync,
     ) -> Result<()> {
-        self.in_steps(pool, |start, length| {
+        self.in_steps(pool, STEP_BYTES, |start, length| {
             proceed()?;
             // Read faults map many pages at once, and map shared memory writable.
             populate(start, length, Advice::LinuxPopulateRead)
         })
     }
 
-    pub(super) fn in_steps(
+    /// Calls `allocate` for each part of a new mapping, whose pages then come from `node`. The
+    /// parts are whole huge pages, because a part of one cannot be collapsed.
+    pub(super) fn allocate(
         &self,
         pool: &ThreadPool,
+        node: Option<u32>,
+        allocate: impl Fn(usize, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        node.map_or(Ok(()), |node| mempolicy::bind(self.start, self.length, node))?;
+        self.in_steps(pool, STEP_BYTES.max(self.huge_page_bytes), allocate)
+    }
+
+    fn in_steps(
+        &self,
+        pool: &ThreadPool,
+        step_bytes: usize,
         step: impl Fn(usize, usize) -> Result<()> + Sync,
     ) -> Result<()> {
-        pool.run(self.length.div_ceil(STEP_BYTES), &|index| {
-            let offset = index * STEP_BYTES;
-            step(self.start + offset, STEP_BYTES.min(self.length - offset))
+        pool.run(self.length.div_ceil(step_bytes), &|index| {
+            let offset = index * step_bytes;
+            step(self.start + offset, step_bytes.min(self.length - offset))
         })
     }
 }
@@ -154,11 +193,11 @@ impl SharedMemory {
     }
 
     /// Zeroed memory that is all allocated now, in huge pages where the kernel has them.
-    pub fn resident(bytes: u64, pool: &ThreadPool) -> Result<Self> {
+    pub fn resident(bytes: u64, node: Option<u32>, pool: &ThreadPool) -> Result<Self> {
         check_available(bytes)?;
         let memory = Self::sparse("kvmesh-region", bytes)?;
-        memory.mapping.in_steps(pool, |start, length| {
-            touch(start, length, HUGE_PAGE_BYTES);
+        memory.mapping.allocate(pool, node, |start, length| {
+            touch(start, length, memory.mapping.huge_page_bytes);
             collapse(start, length);
             populate(start, length, Advice::LinuxPopulateWrite)
         })?;
@@ -225,4 +264,42 @@ fn available_bytes() -> Option<u64> {
         Some(field(&file("max"), "")?.saturating_sub(used[0] + used[1]))
     });
     allowances.chain(field("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10)).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::sys::threads::Threads;
+
+    fn pool() -> ThreadPool {
+        ThreadPool::new("test", 0, Threads::new())
+    }
+
+    #[test]
+    fn memory_is_allocated_in_whole_huge_pages_of_the_size_that_the_kernel_states() {
+        let memory = SharedMemory::sparse("test", 1 << 30).unwrap();
+        for (stated, step_bytes) in
+            [("536870912\n", 512 << 20), ("2097152\n", 16 << 20), ("", 16 << 20)]
+        {
+            let huge = parse_huge_page_bytes(stated);
+            let mapping = Mapping::aligned(memory.as_fd(), 1 << 30, huge).unwrap();
+            let steps = Mutex::new(Vec::new());
+            let note = |start, length| {
+                steps.lock().push((start % huge, length));
+                Ok(())
+            };
+            mapping.allocate(&pool(), None, note).unwrap();
+            assert_eq!(*steps.lock(), vec![(0, step_bytes); (1 << 30) / step_bytes]);
+        }
+    }
+
+    #[test]
+    fn a_node_that_the_host_lacks_is_an_error() {
+        for node in [mempolicy::MAX_NODES - 1, u32::MAX] {
+            let error = SharedMemory::resident(4096, Some(node), &pool()).err().unwrap();
+            assert!(error.to_string().contains(&format!("NUMA node {node}")), "{error}");
+        }
+    }
 }

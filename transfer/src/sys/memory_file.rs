@@ -1,6 +1,7 @@
-//! Host memory that outlives its process: one file in a directory on tmpfs or hugetlbfs.
+//! Host memory that outlives its process: files in a directory on tmpfs or hugetlbfs, one for each
+//! NUMA node or one in all.
 //!
-//! Unlike a memfd, the file cannot be sealed, and whoever shrinks it makes its users fault. So only
+//! Unlike a memfd, a file cannot be sealed, and whoever shrinks it makes its users fault. So only
 //! its owner may open it, peers are passed descriptors, and every page is allocated before use.
 
 use std::fs::{DirBuilder, File, Permissions, TryLockError};
@@ -12,17 +13,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_wire::{ForkGuard, Size};
-use rustix::fs::{AtFlags, FallocateFlags, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::memfd::{self, HUGE_PAGE_BYTES, Mapping};
+use super::memfd::{self, Mapping};
 use super::pool::ThreadPool;
 use super::threads::poll_until;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MEMORY_FILE: &str = "kvmesh-memory";
+const NODE_FILE_PREFIX: &str = "kvmesh-memory-node";
 const LOCK_FILE: &str = "kvmesh-lock";
+
+/// A file's length is a multiple of this on every kernel. It is part of the format.
+const FILE_GRANULE_BYTES: u64 = 2 << 20;
 
 /// A store that was just killed holds its lock until the kernel has unmapped its memory.
 const LOCK_WITHIN: Duration = Duration::from_secs(5);
@@ -71,27 +76,48 @@ impl MemoryDir {
         Ok(Self { path: path.into(), directory: directory.into(), _lock, is_tmpfs })
     }
 
-    /// Deletes the memory's file. Its pages stay until nobody can be copying them.
+    /// Deletes the memory's files. Their pages stay until nobody can be copying them.
     pub fn discard(&self) -> Result<()> {
-        match rustix::fs::unlinkat(&self.directory, MEMORY_FILE, AtFlags::empty()) {
+        self.nodes()?.into_iter().try_for_each(|node| self.delete(node))
+    }
+
+    fn delete(&self, node: Option<u32>) -> Result<()> {
+        match rustix::fs::unlinkat(&self.directory, file_name(node), AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
             Err(error) => Err(failure(&self.path, error)),
         }
+    }
+
+    /// The node of each memory file there, in order.
+    fn nodes(&self) -> Result<Vec<Option<u32>>> {
+        let mut nodes = Vec::new();
+        for entry in Dir::read_from(&self.directory).map_err(|it| failure(&self.path, it))? {
+            let entry = entry.map_err(|error| failure(&self.path, error))?;
+            let name = entry.file_name().to_string_lossy();
+            let node = name.strip_prefix(NODE_FILE_PREFIX).and_then(|it| it.parse().ok());
+            nodes.extend((name == file_name(node)).then_some(node));
+        }
+        nodes.sort_unstable();
+        Ok(nodes)
+    }
+
+    /// The size of its pages, if it is on hugetlbfs.
+    pub(crate) fn hugetlb_page_bytes(&self) -> Option<u64> {
+        self.directory.metadata().ok().filter(|_| !self.is_tmpfs).map(|it| it.blksize())
     }
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
-    /// The file that an earlier run left, if there is one.
-    pub(crate) fn existing(&self) -> Result<Option<File>> {
-        match open_own(&self.directory, MEMORY_FILE, OFlags::empty()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            opened => opened.map(Some).map_err(|error| failure(&self.path, error)),
-        }
+    /// The files that an earlier run left, each with the node that it is bound to.
+    pub(crate) fn existing(&self) -> Result<Vec<(Option<u32>, File)>> {
+        let open = |node| Ok((node, open_own(&self.directory, &file_name(node), OFlags::empty())?));
+        let files: io::Result<_> = self.nodes()?.into_iter().map(open).collect();
+        files.map_err(|error| failure(&self.path, error))
     }
 
-    /// Locks the memory's file itself, which holds even if somebody deletes the directory's lock.
+    /// Locks a memory file itself, which holds even if somebody deletes the directory's lock.
     pub(crate) fn lock(&self, file: &File) -> Result<FileLock> {
         reopen(file).and_then(FileLock::acquire).map_err(|error| failure(&self.path, error))
     }
@@ -112,12 +138,17 @@ impl MemoryDir {
     /// The length of a file that holds at least `bytes`.
     pub(crate) fn file_bytes(&self, bytes: u64) -> Result<u64> {
         let page = self.directory.metadata().map_err(|error| failure(&self.path, error))?.blksize();
-        let length = bytes.checked_next_multiple_of(page.max(HUGE_PAGE_BYTES as u64));
+        let length = bytes.checked_next_multiple_of(page.max(FILE_GRANULE_BYTES));
         length.ok_or_else(|| failure(&self.path, "that size is too large"))
     }
 
-    /// Makes the file, with all its pages, and maps it.
-    pub(crate) fn create(&self, length: u64, pool: &ThreadPool) -> Result<(File, Mapping)> {
+    /// Makes a file, with all its pages, and maps it.
+    pub(crate) fn create(
+        &self,
+        length: u64,
+        node: Option<u32>,
+        pool: &ThreadPool,
+    ) -> Result<(File, Mapping)> {
         let space = rustix::fs::fstatvfs(&self.directory).map_err(|it| failure(&self.path, it))?;
         let (needed, free) = (length + self.guard_bytes(), space.f_bavail * space.f_frsize);
         // A mount without a size limit reports no blocks.
@@ -127,15 +158,22 @@ impl MemoryDir {
         if self.is_tmpfs {
             memfd::check_available(length)?;
         }
-        let file = open_own(&self.directory, MEMORY_FILE, OFlags::CREATE | OFlags::EXCL);
+        let file = open_own(&self.directory, &file_name(node), OFlags::CREATE | OFlags::EXCL);
         let file = file.map_err(|error| failure(&self.path, error))?;
-        match self.fill(&file, length, pool) {
+        match self.fill(&file, length, node, pool) {
             Ok(mapping) => Ok((file, mapping)),
-            Err(error) => self.discard().and(Err(self.full(needed, error))),
+            Err(error) if error.kind() == ErrorKind::Invalid => self.delete(node).and(Err(error)),
+            Err(error) => self.delete(node).and(Err(self.full(needed, error))),
         }
     }
 
-    fn fill(&self, file: &File, length: u64, pool: &ThreadPool) -> Result<Mapping> {
+    fn fill(
+        &self,
+        file: &File,
+        length: u64,
+        node: Option<u32>,
+        pool: &ThreadPool,
+    ) -> Result<Mapping> {
         // Unlike a page fault, this fails with an error when the file system is full.
         let allocate = |offset: u64, bytes: u64| {
             let call = || rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, offset, bytes);
@@ -143,13 +181,17 @@ impl MemoryDir {
         };
         file.set_len(length).map_err(|error| Error::exhausted("size the file", error))?;
         let mapping = Mapping::unsealed(file.as_fd(), length)?;
-        mapping.in_steps(pool, |start, bytes| {
+        mapping.allocate(pool, node, |start, bytes| {
             let (offset, end) = (start as u64 - mapping.address(), bytes as u64);
             if self.is_tmpfs {
-                (0..end).step_by(HUGE_PAGE_BYTES).try_for_each(|at| allocate(offset + at, 1))?;
+                let mut huge_pages = (0..end).step_by(mapping.huge_page_bytes);
+                huge_pages.try_for_each(|at| allocate(offset + at, 1))?;
                 memfd::collapse(start, bytes);
             }
-            allocate(offset, end)?;
+            // On hugetlbfs only a fault obeys the mapping's policy. Mapping has reserved the pages.
+            if self.is_tmpfs || node.is_none() {
+                allocate(offset, end)?;
+            }
             memfd::populate(start, bytes, Advice::LinuxPopulateWrite)
         })?;
         if self.is_tmpfs {
@@ -209,6 +251,10 @@ impl Drop for FileLock {
             let _ = unsafe { mm::munmap(self.start as *mut _, self.length) };
         }
     }
+}
+
+fn file_name(node: Option<u32>) -> String {
+    node.map_or(MEMORY_FILE.into(), |node| format!("{NODE_FILE_PREFIX}{node}"))
 }
 
 /// Opens a plain file of this user's in `directory`, and follows no link.

@@ -4,6 +4,7 @@ pub(crate) mod bf16;
 pub(crate) mod memcpy;
 pub(crate) mod memfd;
 pub(crate) mod memory_file;
+pub(crate) mod mempolicy;
 pub(crate) mod peer_watch;
 pub(crate) mod pool;
 pub(crate) mod socket;

@@ -1,8 +1,9 @@
 //! The placement policy.
 //!
 //! In order of priority, it prefers a segment that clients can reach, the widest spread over
-//! failure domains, no eviction of soft pins, no eviction at all, and the writer's own host. Then
-//! it chooses by free space and load or, in a full pool, takes the segment with the coldest victim.
+//! failure domains, no eviction of soft pins, no eviction at all, the writer's own host, and the
+//! NUMA node of its GPU. Then it chooses by free space and load or, in a full pool, takes the
+//! segment with the coldest victim.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +34,7 @@ const RUN_OBJECTS: usize = 64;
 const RUN_BYTES: u64 = 256 << 20;
 const RUN_DIVISOR: u64 = 16;
 
-/// A writer may evict on its own host although another store has colder objects, until that store
+/// A writer may evict near itself although another segment has colder objects, until that segment
 /// has been passed over for 1/32 of its capacity.
 const PASSED_OVER_DIVISOR: u64 = 32;
 
@@ -49,6 +50,9 @@ pub struct PlacementRequest<'a> {
     run_bytes: u64,
     /// The writer's host or store. Repair has none.
     near: Option<&'a str>,
+    /// The NUMA node of the writer's GPU. It counts on other hosts too: in a fleet of like hosts,
+    /// the GPU's rail ends on that node there.
+    node: Option<u32>,
     avoid: &'a [protocol::StoreId],
 }
 
@@ -62,11 +66,16 @@ impl<'a> PlacementRequest<'a> {
         let bytes = footprint(size);
         let run_bytes = bytes.saturating_mul(coming.min(RUN_OBJECTS) as u64).min(RUN_BYTES);
         let avoid = &avoid[..avoid.len().min(MAX_AVOIDED)];
-        Self { bytes, run_bytes: run_bytes.max(bytes), near: Some(near), avoid }
+        Self { bytes, run_bytes: run_bytes.max(bytes), near: Some(near), node: None, avoid }
+    }
+
+    pub fn on_node(self, node: Option<u32>) -> Self {
+        Self { node, ..self }
     }
 
     pub fn for_repair(size: u64) -> Self {
-        Self { bytes: footprint(size), run_bytes: footprint(size), near: None, avoid: &[] }
+        let bytes = footprint(size);
+        Self { bytes, run_bytes: bytes, near: None, node: None, avoid: &[] }
     }
 }
 
@@ -104,8 +113,8 @@ pub struct Placement {
     /// valid for.
     targets: Option<((u64, u64), Arc<Targets>)>,
     ramping_until: BTreeMap<StoreId, Duration>,
-    /// The bytes written elsewhere while a store had the coldest objects.
-    passed_over_bytes: BTreeMap<StoreId, u64>,
+    /// The bytes written elsewhere while a segment had the coldest objects.
+    passed_over_bytes: BTreeMap<MediumId, u64>,
 }
 
 impl Placement {
@@ -113,7 +122,7 @@ impl Placement {
     pub fn refresh(&mut self, cx: &Context) {
         self.targets = None;
         self.ramping_until.retain(|_, until| cx.now < *until);
-        self.passed_over_bytes.retain(|store, _| cx.catalog.stores().contains_key(store));
+        self.passed_over_bytes.retain(|medium, _| cx.catalog.segments().contains_key(medium));
     }
 
     /// Call it before a store is added. One that joins a full pool is ramped up gradually.
@@ -245,16 +254,24 @@ impl Placement {
     ) -> Option<Target> {
         // An empty store in a full pool gets only about twice its share. Otherwise its network link
         // would carry all the writes, and then all the reads.
-        let avoids_ramping = request.near.is_some() && cx.rng.usize(..=candidates.len()) >= 2;
+        let stores = candidates.chunk_by(|a, b| a.site.store == b.site.store && a.node != b.node);
+        let avoids_ramping = request.near.is_some() && cx.rng.usize(..=stores.count()) >= 2;
         let is_roomy =
             |target: &Target| segment_of(cx, target).space.fits_without_eviction(request.bytes);
-        let is_near = |target: &Target| near.is_some_and(|name| target.names.contains(&name));
         if avoids_ramping {
             prefer(&mut candidates, |target| {
                 !(self.is_ramping(cx, target.site.store) && is_roomy(target))
             });
         }
-        if !prefer(&mut candidates, is_roomy) {
+        let has_room = prefer(&mut candidates, is_roomy);
+        // A segment that is bound to no node is not held to be on the wrong one.
+        let nearness = |target: &Target| {
+            let on_host = near.is_some_and(|name| target.names.contains(&name));
+            (on_host, request.node.is_some_and(|node| target.node.is_none_or(|it| it == node)))
+        };
+        let nearest = candidates.iter().map(nearness).max().filter(|it| *it != (false, false));
+        let is_near = |target: &Target| Some(nearness(target)) == nearest;
+        if !has_room {
             return self.pick_by_victim(cx, &candidates, request, is_near);
         }
         prefer(&mut candidates, is_near);
@@ -268,7 +285,7 @@ impl Placement {
     }
 
     /// Chooses where to evict. It approximates one eviction order for the whole pool, while keeping
-    /// writes on the writer's host where that costs little.
+    /// writes on the writer's host and node where that costs little.
     fn pick_by_victim(
         &mut self,
         cx: &mut Context,
@@ -289,13 +306,13 @@ impl Placement {
             return Some(*coldest);
         };
         for (_, level) in ranked.iter().filter(|(other, _)| *other >= local_cost) {
-            self.passed_over_bytes.remove(&level.site.store);
+            self.passed_over_bytes.remove(&level.medium);
         }
         if least == local_cost {
             return Some(*best_local);
         }
         let allowance = segment_of(cx, coldest).space.capacity() / PASSED_OVER_DIVISOR;
-        let passed_over = self.passed_over_bytes.entry(coldest.site.store).or_default();
+        let passed_over = self.passed_over_bytes.entry(coldest.medium).or_default();
         *passed_over = passed_over.saturating_add(request.run_bytes);
         Some(if *passed_over <= allowance && local_cost < u64::MAX {
             *best_local
@@ -327,6 +344,9 @@ fn sample(cx: &mut Context, targets: &Targets, near: Option<u64>) -> Candidates 
         for kind in [&targets.all, &targets.roomy].into_iter().chain(nearby) {
             candidates.extend((0..SAMPLES).filter_map(|_| cx.rng.choice(kind).copied()));
         }
+        // Chance alone would often miss the writer's node, or the one that still has room.
+        let bound = nearby.into_iter().flatten().take(SEARCHED_IN_FULL);
+        candidates.extend(bound.filter(|target| target.node.is_some()).copied());
     }
     candidates
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kvmesh_protocol::numa_label;
 use twox_hash::XxHash3_64;
 
 use crate::catalog::footprint;
@@ -68,6 +69,8 @@ pub struct Target {
     pub site: Site,
     /// The [`name_hash`] of its host and of its store's address.
     pub names: [u64; 2],
+    /// The NUMA node that its pages are bound to.
+    pub node: Option<u32>,
     pub reported: bool,
 }
 
@@ -99,8 +102,9 @@ pub fn list_targets(cx: &Context) -> Targets {
         let offer = &store.registration.offer;
         let names = [name_hash(&offer.host), name_hash(&offer.address.0.to_string())];
         let (site, reported) = (Site::new(id, offer), cx.liveness.is_reported(id));
+        let mut nodes = numa_label::get(&offer.labels);
         for &medium in &store.registration.segments {
-            let target = Target { medium, site, names, reported };
+            let target = Target { medium, site, names, node: nodes.next(), reported };
             targets.all.push(target);
             names.iter().for_each(|&name| targets.by_name.entry(name).or_default().push(target));
             let space = &cx.catalog.segments()[&medium].space;

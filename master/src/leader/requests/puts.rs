@@ -229,8 +229,8 @@ fn find_space(
     if let Some((_, shortage)) = put.refused.as_ref().filter(|(least, _)| size >= *least) {
         return Err(*shortage);
     }
-    let PutTerms { replicas, near, avoid, .. } = put.terms;
-    let request = PlacementRequest::for_put(size, coming, near, avoid);
+    let PutTerms { replicas, near, near_node, avoid, .. } = put.terms;
+    let request = PlacementRequest::for_put(size, coming, near, avoid).on_node(near_node.0);
     let has_enough = put.reserved_bytes > cx.catalog.memory_bytes() / WRITER_SHARE_DIVISOR
         || put.extents >= MAX_RESERVED_EXTENTS;
     if !has_enough && parts.placement.plan(cx, &mut put.run, &request, *replicas) {

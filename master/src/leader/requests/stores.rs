@@ -1,10 +1,10 @@
 //! Stores joining, going away, returning, leaving, and being removed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kvmesh_protocol::limits::{check_count, check_name};
-use kvmesh_protocol::wire::Size;
+use kvmesh_protocol::wire::{Incarnation, RegionId, Size};
 use kvmesh_protocol::{
     DISK_BLOCK_BYTES, Earlier, Join, Joined, Refusal, Response, Return, StoreChange, Tier,
 };
@@ -18,8 +18,8 @@ use crate::leader::context::{Context, Handled, millis};
 /// The most stores that are present, and the most that are away.
 const MAX_STORES: usize = 16_384;
 
-/// The most earlier runs that a returning store may name.
-const MAX_RUNS: usize = 256;
+/// The most earlier runs that a returning store may name, for all its segments together.
+const MAX_RUNS: usize = 4096;
 
 /// The most segments, disks and labels of one store, each.
 const MAX_OFFERS: usize = 64;
@@ -89,18 +89,35 @@ pub fn come_back(
         (Earlier::Joined(_), None) => return Err(Refusal::UnknownStore),
         (Earlier::Runs(runs), None) => {
             check_count("runs", runs.len(), MAX_RUNS)?;
-            let new = &offer.segments[0];
-            let found = registrations(cx).find_map(|it| {
-                let old = it.offer.segments.first()?;
-                let is_same = (old.tier, old.bytes) == (new.tier, new.bytes)
-                    && runs.contains(&(it.offer.incarnation.into(), old.region.into()));
-                is_same.then(|| (it.store, it.segments[0]))
-            });
-            let (from, medium) = found.ok_or(Refusal::UnknownStore)?;
-            take_back(cx, parts, (from, &[medium]), offer)?
+            let (from, kept) = outlived(cx, &offer, runs).ok_or(Refusal::UnknownStore)?;
+            take_back(cx, parts, (from, &kept), offer)?
         }
     };
     Ok(Response::Joined(Joined { cluster: cx.cluster, store: store.into() }))
+}
+
+/// The store whose host memory `offer` has, and the media of that memory. Every segment must be in
+/// its old place: one that passed for another would be read as that one, and one that passed for
+/// empty could still be written by an earlier writer.
+fn outlived(
+    cx: &Context,
+    offer: &StoreOffer,
+    runs: &[(Incarnation, RegionId)],
+) -> Option<(StoreId, Vec<MediumId>)> {
+    let mut regions = BTreeMap::<_, Vec<RegionId>>::new();
+    for (incarnation, region) in runs {
+        regions.entry(incarnation.to_bits()).or_default().push(*region);
+    }
+    let in_host_memory = |offer: &StoreOffer| -> Vec<(RegionId, u64)> {
+        let leading = offer.segments.iter().take_while(|it| it.tier == Tier::Dram.into());
+        leading.map(|it| (it.region.into(), it.bytes)).collect()
+    };
+    let sizes: Vec<u64> = in_host_memory(offer).iter().map(|&(_, bytes)| bytes).collect();
+    registrations(cx).find_map(|it| {
+        let named = regions.get(&Incarnation::from(it.offer.incarnation).to_bits())?;
+        let old: (Vec<_>, Vec<_>) = in_host_memory(&it.offer).into_iter().unzip();
+        (old.0 == *named && old.1 == sizes).then(|| (it.store, it.segments[..sizes.len()].to_vec()))
+    })
 }
 
 pub fn suspend(cx: &mut Context, parts: &mut Components, caller: Joined) -> Handled {

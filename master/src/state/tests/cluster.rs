@@ -134,7 +134,8 @@ impl Cluster {
         if !restarted {
             return Return { join: old, from: Earlier::Joined(Joined { cluster: CLUSTER, store }) };
         }
-        let from = Earlier::Runs(vec![(old.incarnation, old.segments[0].region)]);
+        let kept = old.segments.iter().filter(|segment| segment.tier == Tier::Dram);
+        let from = Earlier::Runs(kept.map(|segment| (old.incarnation, segment.region)).collect());
         let Join { address, incarnation, .. } = self.offer("", 0);
         Return { join: Join { address, incarnation, ..old }, from }
     }

@@ -8,6 +8,7 @@ mod formats;
 mod healing;
 mod lookups;
 mod namespaces;
+mod numa;
 mod packed;
 mod placement;
 mod puts;

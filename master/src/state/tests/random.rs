@@ -90,6 +90,7 @@ impl RandomRun {
             pin: self.pin(),
             time_to_live: (self.rng.u8(..8) == 0).then_some(SECOND),
             near: format!("host-{}", self.rng.u8(..4)),
+            near_node: Default::default(),
             avoid: Vec::new(),
         };
         let mut objects = objects(&self.keys(), 0);

@@ -18,6 +18,8 @@
 //!    kernel keeps that lock for as long as the mapping exists, so a free lock proves that the peer
 //!    cannot write, whatever its user or PID namespace.
 //!
+//! Memory on several NUMA nodes has such a file for each, and they are taken over all or none.
+//!
 //! A file that is discarded is never reused. Its pages are freed early only if no copy is in
 //! flight, so a late reader gets the bytes that it asked for, and a late writer harms nothing.
 
@@ -115,6 +117,11 @@ impl Label {
     }
 }
 
+/// The length of the file for a region of `bytes`.
+fn file_bytes(directory: &MemoryDir, bytes: u64) -> Result<u64> {
+    directory.file_bytes(bytes.saturating_add(TAIL_BYTES))
+}
+
 /// Which word of a slot counts the copies under `epoch`. Epochs that share one delay each other's
 /// fences, and nothing worse.
 fn word_index(epoch: Option<Epoch>) -> u64 {
@@ -141,6 +148,11 @@ pub(crate) struct KeptMemory {
     file: File,
     mapping: Mapping,
     length: u64,
+    pub region_bytes: u64,
+    /// The NUMA node that its pages are bound to.
+    pub node: Option<u32>,
+    /// The engines that had it before, oldest first, each with its id for the region.
+    pub earlier_runs: Vec<(Incarnation, RegionId)>,
     /// The copies that earlier engines' peers have yet to finish.
     unfinished: Mutex<Vec<Unfinished>>,
     /// When it was taken over from an earlier engine, if it was.
@@ -151,38 +163,50 @@ pub(crate) struct KeptMemory {
 }
 
 impl KeptMemory {
-    /// Takes over the directory's memory if it has `bytes`, and returns the runs that had it.
-    /// Otherwise it makes new memory, which has had none. No page of the region is touched in a
-    /// takeover.
-    pub fn open(
-        directory: &MemoryDir,
-        bytes: u64,
-        pool: &ThreadPool,
-    ) -> Result<(Self, Vec<(Incarnation, RegionId)>)> {
-        let length = directory.file_bytes(bytes.saturating_add(TAIL_BYTES))?;
-        if let Some(file) = directory.existing()? {
-            let (path, had) = (directory.path(), file.metadata()?.len());
-            let lock = directory.lock(&file)?;
+    /// Takes over the directory's files if they have `bytes` in all, and otherwise discards them.
+    /// No page of a region is touched.
+    pub fn take_over(directory: &MemoryDir, bytes: u64) -> Result<Vec<Self>> {
+        let (mut found, mut fault) = (Vec::new(), None);
+        for (node, file) in directory.existing()? {
+            let (lock, length) = (directory.lock(&file)?, file.metadata()?.len());
             match Label::read(directory, &file) {
-                Ok(label) => {
-                    let mapping = Mapping::unsealed(file.as_fd(), had)?;
-                    let mut memory = Self::new(directory, lock, file, mapping, had);
-                    if (label.region_bytes, had) == (bytes, length) {
-                        memory.close_words();
-                        memory.taken_over_at = Some(Instant::now());
-                        return Ok((memory, label.runs));
-                    }
-                    tracing::warn!(?path, "starting empty: the kept memory has another size");
-                    directory.discard()?;
+                Ok(Label { region_bytes, runs, .. }) => {
+                    let mapping = Mapping::unsealed(file.as_fd(), length)?;
+                    let mut memory = Self::new(directory, lock, file, mapping, length);
+                    (memory.region_bytes, memory.node) = (region_bytes, node);
+                    memory.earlier_runs = runs;
+                    found.push(memory);
                 }
-                Err(cause) => {
-                    tracing::warn!(?path, "starting empty: the kept memory is unusable: {cause}");
-                    directory.discard()?;
-                }
+                Err(cause) => fault = Some(format!("is unusable: {cause}")),
             }
         }
-        let (file, mapping) = directory.create(length, pool)?;
-        Ok((Self::new(directory, directory.lock(&file)?, file, mapping, length), Vec::new()))
+        let total = found.iter().fold(0, |sum, it| it.region_bytes.saturating_add(sum));
+        let is_whole =
+            |it: &Self| file_bytes(directory, it.region_bytes).is_ok_and(|due| due == it.length);
+        let fits = found.is_empty() || total == bytes && found.iter().all(is_whole);
+        if let Some(fault) = fault.or_else(|| (!fits).then(|| "has another size".into())) {
+            tracing::warn!(path = ?directory.path(), "starting empty: the kept memory {fault}");
+            return directory.discard().map(|()| Vec::new());
+        }
+        for memory in &mut found {
+            memory.close_words();
+            memory.taken_over_at = Some(Instant::now());
+        }
+        Ok(found)
+    }
+
+    /// Makes new memory in a directory that has none for `node`.
+    pub fn create(
+        directory: &MemoryDir,
+        bytes: u64,
+        node: Option<u32>,
+        pool: &ThreadPool,
+    ) -> Result<Self> {
+        let length = file_bytes(directory, bytes)?;
+        let (file, mapping) = directory.create(length, node, pool)?;
+        let mut memory = Self::new(directory, directory.lock(&file)?, file, mapping, length);
+        (memory.region_bytes, memory.node) = (bytes, node);
+        Ok(memory)
     }
 
     fn new(
@@ -192,18 +216,29 @@ impl KeptMemory {
         mapping: Mapping,
         length: u64,
     ) -> Self {
-        let (unfinished, taken_over_at) = Default::default();
-        let _directory = directory.clone();
-        Self { file, mapping, length, unfinished, taken_over_at, _lock: lock, _directory }
+        Self {
+            file,
+            mapping,
+            length,
+            region_bytes: 0,
+            node: None,
+            earlier_runs: Vec::new(),
+            unfinished: Mutex::default(),
+            taken_over_at: None,
+            _lock: lock,
+            _directory: directory.clone(),
+        }
     }
 
     pub fn address(&self) -> u64 {
         self.mapping.address()
     }
 
-    /// Records who has had the memory, this engine included. Call it before offering the memory.
-    pub fn write_label(&self, region_bytes: u64, runs: &[(Incarnation, RegionId)]) -> Result<()> {
-        let runs = runs[runs.len().saturating_sub(MAX_RUNS)..].to_vec();
+    /// Records that the engine `own` has had the memory too. Call it before offering the memory.
+    pub fn write_label(&self, own: (Incarnation, RegionId)) -> Result<()> {
+        let forgotten = self.earlier_runs.len().saturating_sub(MAX_RUNS - 1);
+        let (region_bytes, runs) =
+            (self.region_bytes, [&self.earlier_runs[forgotten..], &[own]].concat());
         let bytes = Label { identity: Identity::of(&self.file)?, region_bytes, runs }.encode();
         let (from, length) = (bytes.as_ptr() as u64, bytes.len() as u64);
         assert!(length <= LABEL_BYTES, "the label fits its place");

@@ -15,9 +15,12 @@ fn epoch(serial: u64) -> Epoch {
 fn open(directory: &TempDir) -> (KeptMemory, bool) {
     let (directory, pool) =
         (MemoryDir::open(directory.path()).unwrap(), ThreadPool::new("test", 0, Threads::new()));
-    let (memory, runs) = KeptMemory::open(&directory, BYTES, &pool).unwrap();
-    memory.write_label(BYTES, &[RUN]).unwrap();
-    (memory, runs == [RUN])
+    let kept = KeptMemory::take_over(&directory, BYTES).unwrap().pop();
+    let memory =
+        kept.unwrap_or_else(|| KeptMemory::create(&directory, BYTES, None, &pool).unwrap());
+    memory.write_label(RUN).unwrap();
+    let has_contents = memory.earlier_runs.last() == Some(&RUN);
+    (memory, has_contents)
 }
 
 fn map(memory: &KeptMemory) -> KeptMapping {
@@ -64,6 +67,31 @@ fn a_file_from_another_boot_or_another_inode_is_not_taken_over() {
         assert!(!open(&directory).1);
     }
     assert!(open(&directory).1);
+}
+
+#[test]
+fn the_files_of_several_nodes_are_taken_over_all_or_none() {
+    type Harm = fn(&std::path::Path);
+    let harms: [(Harm, &[u32]); 3] = [
+        (|_| {}, &[2, 10]),
+        (|file| std::fs::remove_file(file).unwrap(), &[]),
+        (|file| std::fs::write(file, "other").unwrap(), &[]),
+    ];
+    for (harm, expected) in harms {
+        let folder = TempDir::new_in("/dev/shm").unwrap();
+        let file = |suffix: &str| folder.path().join(format!("kvmesh-memory{suffix}"));
+        let directory = MemoryDir::open(folder.path()).unwrap();
+        let pool = ThreadPool::new("test", 0, Threads::new());
+        // Only its name ties a file to a node, so this host need not have these.
+        for suffix in ["-node10", "-node2"] {
+            KeptMemory::create(&directory, BYTES, None, &pool).unwrap().write_label(RUN).unwrap();
+            std::fs::rename(file(""), file(suffix)).unwrap();
+        }
+        harm(&file("-node10"));
+        let kept = KeptMemory::take_over(&directory, 2 * BYTES).unwrap();
+        assert_eq!(Vec::from_iter(kept.iter().filter_map(|memory| memory.node)), expected);
+        assert_eq!(file("-node2").exists(), !expected.is_empty());
+    }
 }
 
 #[test]
