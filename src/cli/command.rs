@@ -128,7 +128,7 @@ pub fn run(relaunch: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
     let outcome = parse(args.into_iter().collect()).and_then(|cli| {
         format = cli.logs.install();
         settings::warn_of_misspelt_variables(&Cli::command());
-        raise_descriptor_limit();
+        raise_soft_limits();
         children::set_up(relaunch)?;
         cli.command.run()
     });
@@ -148,10 +148,13 @@ fn parse(args: Vec<OsString>) -> Result<Cli> {
     Ok(Cli::from_arg_matches(&settings::parse(Cli::command(), args)?)?)
 }
 
-/// The usual soft limit of 1,024 is far below the connections of a large cluster.
-fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::debug!(%error, "the limit on open files stays as it is");
+/// The usual 1,024 open files are far below the connections of a large cluster, and RDMA locks all
+/// the memory that is lent.
+fn raise_soft_limits() {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        if let Err(error) = setrlimit(resource, Rlimit { current: maximum, maximum }) {
+            tracing::debug!(%error, ?resource, "a limit stays as it is");
+        }
     }
 }

@@ -32,6 +32,16 @@ fn a_store_waits_for_its_master_and_both_stop_cleanly_on_a_signal() {
 }
 
 #[test]
+fn a_server_may_lock_as_much_memory_as_its_hard_limit_allows() {
+    let mut command = std::process::Command::new("prlimit");
+    command.arg("--memlock=4096:65536").arg(kvmesh().get_program());
+    let up = Server::start(&mut command, "up --listen 127.0.0.1:0 --memory 1MiB");
+    let limits = fs::read_to_string(format!("/proc/{}/limits", up.process.id())).unwrap();
+    let locked = limits.lines().find_map(|line| line.strip_prefix("Max locked memory")).unwrap();
+    assert_eq!(Vec::from_iter(locked.split_whitespace()), ["65536", "65536", "bytes"]);
+}
+
+#[test]
 fn logs_are_quiet_when_all_is_well_and_json_when_asked() {
     let mut quiet = Server::up("--memory 8MiB --suspect-after 60s --lost-after 90s");
     quiet.put("k", b"value").text();
