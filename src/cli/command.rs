@@ -70,7 +70,7 @@ enum Command {
     Status(status::Args),
     /// Watch throughput, hit rate, evictions and each node
     Top(top::Args),
-    /// Check this host, and move bytes to every store
+    /// Check this host and move bytes to every store, or measure the paths to another host
     Doctor(doctor::Args),
     /// Ask one master or store whether it is serving, as a container's health check
     Health(health::Args),

@@ -2,6 +2,7 @@
 
 mod administering;
 mod bad_input;
+mod hardware_check;
 mod monitoring;
 mod objects;
 mod observing;

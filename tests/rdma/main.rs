@@ -4,6 +4,7 @@
 // The tests register their own memory.
 #![allow(unsafe_code)]
 
+mod doctor;
 mod memory;
 mod misconfigured;
 mod numa;

@@ -32,7 +32,16 @@ impl Check {
         Self { subject: subject.to_string(), verdict, detail: detail.to_string(), probe: None }
     }
 
-    pub fn lines(&self) -> String {
+    pub fn faults(checks: &[Self]) -> u64 {
+        checks.iter().filter(|check| check.verdict == Verdict::Fault).count() as u64
+    }
+
+    pub fn text(checks: &[Self]) -> String {
+        let verdict = if Self::faults(checks) == 0 { "\nno faults" } else { "" };
+        checks.iter().map(Self::lines).collect::<String>() + verdict
+    }
+
+    fn lines(&self) -> String {
         let Self { subject, verdict, detail, probe } = self;
         let reasons = probe.iter().flat_map(|probe| &probe.passed_over);
         let reasons = reasons.map(|(name, why)| format!("{:8}  not {name}: {why}", ""));

@@ -2,6 +2,7 @@
 
 mod check;
 mod host;
+mod pair;
 mod stores;
 
 use anyhow::{Result, ensure};
@@ -9,9 +10,9 @@ use serde_json::json;
 
 use self::check::{Check, Verdict};
 use super::{links, status};
-use crate::Client;
 use crate::cli::support::connect::ClientArgs;
 use crate::cli::support::output::{Format, counted, progress};
+use crate::{Client, ClientOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,13 +23,25 @@ pub struct Args {
     format: Format,
     #[command(flatten)]
     client: ClientArgs,
+    #[command(flatten)]
+    pair: pair::Args,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let options = args.client.options()?;
+    let faults = match args.pair.run(&options, args.format)? {
+        Some(faults) => faults,
+        None => examine(&args, &options)?,
+    };
+    ensure!(faults == 0, "found {}", counted(faults, "fault"));
+    Ok(())
+}
+
+/// Checks this host and its cluster, and returns the number of faults.
+fn examine(args: &Args, options: &ClientOptions) -> Result<u64> {
     let (mut checks, has_gpu) = host::examine();
     if !args.host_only {
-        let client = Client::connect(&options);
+        let client = Client::connect(options);
         let cluster =
             client.and_then(|it| examine_cluster(&it, &args.client.cluster.flag(), has_gpu));
         checks.extend(cluster.unwrap_or_else(|error| {
@@ -36,13 +49,9 @@ pub fn run(args: Args) -> Result<()> {
             vec![Check::new(Verdict::Fault, "cluster", detail)]
         }));
     }
-    let faults = checks.iter().filter(|check| check.verdict == Verdict::Fault).count() as u64;
-    args.format.print(&json!({"faults": faults, "checks": checks}), || {
-        let verdict = if faults == 0 { "\nno faults" } else { "" };
-        checks.iter().map(Check::lines).collect::<String>() + verdict
-    })?;
-    ensure!(faults == 0, "found {}", counted(faults, "fault"));
-    Ok(())
+    let faults = Check::faults(&checks);
+    args.format.print(&json!({"faults": faults, "checks": checks}), || Check::text(&checks))?;
+    Ok(faults)
 }
 
 fn examine_cluster(client: &Client, flag: &str, has_gpu: bool) -> crate::Result<Vec<Check>> {
