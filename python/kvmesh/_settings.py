@@ -31,7 +31,7 @@ class EngineSettings(TypedDict, total=False):
 
 
 class Settings(EngineSettings, total=False):
-    """What a client takes. `listen`, `advertise`, `memory_dir` and `team` concern what it lends."""
+    """What a client takes. `listen`, `advertise` and the last three concern its store."""
 
     namespace: str | None
     host: str | None
@@ -39,6 +39,7 @@ class Settings(EngineSettings, total=False):
     listen: str | None
     memory_dir: str | PathLike[str] | None
     team: str | None
+    numa: bool | str | None
 
 
 def text(value: object) -> str:

@@ -22,6 +22,7 @@ pub struct Settings {
     pub memory: u64,
     memory_dir: Option<PathBuf>,
     team: Option<String>,
+    numa: Option<bool>,
     listen: Option<Address>,
     advertise: Option<Address>,
 }
@@ -31,8 +32,19 @@ impl Settings {
         logs::start();
         let client = ClientOptions::from_env().map_err(from_store)?;
         let team = std::env::var("KVMESH_TEAM").ok().filter(|team| !team.is_empty());
-        let mut settings =
-            Self { client, memory: 0, memory_dir: None, team, listen: None, advertise: None };
+        let mut settings = Self {
+            client,
+            memory: 0,
+            memory_dir: None,
+            numa: None,
+            team,
+            listen: None,
+            advertise: None,
+        };
+        // The connectors and Mooncake's API have no other way to set it.
+        if let Some(text) = std::env::var("KVMESH_NUMA").ok().filter(|text| !text.is_empty()) {
+            settings.numa = Some(switch("KVMESH_NUMA", &text)?);
+        }
         for (field, text) in given {
             settings.set(&field, &text)?;
         }
@@ -59,6 +71,7 @@ impl Settings {
             "hold" => client.hold = duration(field, text)?,
             "memory" => self.memory = size(field, text)?,
             "memory_dir" => self.memory_dir = Some(text.into()),
+            "numa" => self.numa = Some(switch(field, text)?),
             "listen" => self.listen = Some(named(field, text.parse())?),
             "advertise" => self.advertise = Some(named(field, text.parse())?),
             _ => return Err(invalid(format_args!("{field:?} is not a setting"))),
@@ -76,7 +89,7 @@ impl Settings {
         (store.trust, store.transports, store.host) =
             (client.trust, client.transports, client.host);
         (store.tls, store.team) = (client.tls, self.team.clone());
-        store.memory_dir = self.memory_dir.clone();
+        (store.memory_dir, store.numa) = (self.memory_dir.clone(), self.numa);
         store.listen = self.listen.clone().unwrap_or(store.listen);
         store.advertise = self.advertise.clone();
         store

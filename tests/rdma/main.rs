@@ -4,8 +4,10 @@
 // The tests register their own memory.
 #![allow(unsafe_code)]
 
+mod doctor;
 mod memory;
 mod misconfigured;
+mod numa;
 mod peers;
 mod rails;
 mod rig;

@@ -46,15 +46,15 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
-{{/* A container's rights. Takes whether it pins memory for RDMA. */}}
+{{/* A container's rights. Takes the capabilities to add, if any. */}}
 {{- define "kvmesh.securityContext" -}}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    {{- if . }}
-    add: [IPC_LOCK]
+    {{- with . }}
+    add: {{ toJson . }}
     {{- end }}
 {{- end }}
 

@@ -84,7 +84,8 @@ spec:
             - { name: data, containerPort: {{ $stores.port }} }
             - { name: http, containerPort: {{ $stores.httpPort }} }
           {{- include "kvmesh.probes" . | nindent 10 }}
-          {{- include "kvmesh.securityContext" $stores.rdma.enabled | nindent 10 }}
+          {{- /* Without SYS_NICE, the runtime's seccomp profile refuses to bind memory to a NUMA node. */}}
+          {{- include "kvmesh.securityContext" (list "SYS_NICE" (ternary "IPC_LOCK" "" $stores.rdma.enabled) | compact) | nindent 10 }}
           resources:
             requests: { cpu: {{ quote $stores.cpu }}, memory: {{ $limits.memory }} }
             limits: {{ toJson $limits }}
