@@ -104,7 +104,7 @@ fn a_wrong_address_or_token_is_named() {
 fn incompatible_versions_are_both_named() {
     let mut later = Greeter::new(Trust::default(), Role::Master, Incarnation::mint());
     later.versions = Versions { oldest: 7, newest: 9 };
-    let both = ["versions 1 to 2", "versions 7 to 9"];
+    let both = ["versions 1 to 3", "versions 7 to 9"];
 
     let cluster = Cluster::start(1, &[]);
     let error = later.call(&mut TcpStream::connect(cluster.address()).unwrap()).unwrap_err();
