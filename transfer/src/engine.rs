@@ -190,7 +190,9 @@ impl Engine {
     /// The range stays allocated until the result is dropped.
     pub unsafe fn prepare(&self, address: u64, length: u64) -> Result<Prepared> {
         self.check_range(address, length)?;
-        self.prepare_in(address, length, describe_foreign(address, length)?.0)
+        let prepared = self.prepare_in(address, length, describe_foreign(address, length)?.0)?;
+        self.0.local.running_drivers().for_each(|driver| driver.pin(address, length));
+        Ok(prepared)
     }
 
     /// The engine at `address`. Nothing connects until it is used. With `expected`, only that

@@ -142,7 +142,8 @@ impl Connection {
         attempt: impl Fn(&dyn Channel) -> Result<()>,
     ) -> Result<Transport> {
         for (transport, channel) in &self.channels {
-            let outcome = channel.supports(job.region, job.place).map(|()| attempt(&**channel));
+            let outcome =
+                channel.supports(job.first_region(), job.place).map(|()| attempt(&**channel));
             let reason: Cow<str> = match outcome {
                 Err(unsupported) => unsupported.into(),
                 Ok(Err(error)) if error.kind() == ErrorKind::NoTransport => {
@@ -246,6 +247,10 @@ impl Context for Connection {
         deadline: &Deadline,
     ) -> Result<()> {
         self.request(&Request::Check(region, token), deadline)?.decode()
+    }
+
+    fn regions(&self, deadline: &Deadline) -> Result<Vec<RegionInfo>> {
+        self.list_regions(deadline)
     }
 
     fn permits(&self) -> Option<&PermitCache> {

@@ -81,25 +81,30 @@ impl PageLocks {
         Ok(())
     }
 
+    /// Copies spans of any number of mappings with one kernel.
+    ///
     /// # Safety
-    /// The span's local ranges are memory of `device`, and [`Self::lock_for`] has succeeded for it.
-    pub unsafe fn copy(
-        &self,
+    /// Each span's local ranges are memory of `device`, and [`Self::lock_for`] has succeeded for it.
+    pub unsafe fn copy<'a>(
         device: u32,
-        span: Span,
+        spans: impl ExactSizeIterator<Item = (&'a Self, Span<'a>)> + Clone,
         direction: Direction,
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        if suits_ring(span)
+        if let (1, Some((only, span))) = (spans.len(), spans.clone().next())
+            && suits_ring(span)
             && let Some(scratch) = Scratch::take_if_spare(device)
         {
-            let host_runs = |part| remote_runs(part).map(|(at, length)| (self.base + at, length));
+            let host_runs = |part| remote_runs(part).map(|(at, length)| (only.base + at, length));
             // SAFETY: guaranteed by the caller.
             return unsafe { ring::copy(&scratch, span, direction, host_runs, proceed) };
         }
-        let runs = within_chunks(span.iter()).map(|piece| Run::of(piece, self.base, direction));
+        let bytes = spans.clone().map(|(_, span)| span.bytes).sum();
+        let runs = spans.flat_map(|(locks, span)| {
+            within_chunks(span.iter()).map(move |piece| Run::of(piece, locks.base, direction))
+        });
         // SAFETY: guaranteed by the caller.
-        unsafe { CopyStream::take(device)?.copy(runs, span.bytes, Interconnect::Host, proceed) }
+        unsafe { CopyStream::take(device)?.copy(runs, bytes, Interconnect::Host, proceed) }
     }
 
     fn lock_chunk(&self, device: u32, chunk: usize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Peer access between the GPUs of a host, which is queried and enabled before use.
+//! Peer access between the GPUs of a host, which is queried before use.
 
 use std::ffi::c_int;
 
@@ -39,23 +39,28 @@ impl Topology for Visible {
     }
 }
 
-/// Lets GPU `near` and GPU `far` reach each other's memory, or declines.
-pub(crate) fn connect(topology: &impl Topology, near: u32, far: u32) -> Result<()> {
-    if near == far {
-        return Ok(());
-    }
-    let both_ways = [(near, far), (far, near)];
-    for (from, to) in both_ways {
-        if !topology.can_access(from, to)? {
+/// Declines unless GPU `near` and GPU `far` can reach each other's memory. This creates no context.
+pub(crate) fn check_access(topology: &impl Topology, near: u32, far: u32) -> Result<()> {
+    for (from, to) in [(near, far), (far, near)] {
+        if from != to && !topology.can_access(from, to)? {
             return Err(Error::declined(format_args!(
                 "GPU {from} has no peer access to GPU {to}; see `nvidia-smi topo -p2p r`"
             )));
         }
     }
-    both_ways.into_iter().try_for_each(|(from, to)| match topology.enable(from, to)? {
+    Ok(())
+}
+
+/// Lets GPU `near` reach this process's own allocations on GPU `far`. It keeps a context on `far`,
+/// which takes much of that GPU's memory. Imports need none: they are given access as they are mapped.
+pub(crate) fn enable_access(topology: &impl Topology, near: u32, far: u32) -> Result<()> {
+    if near == far {
+        return Ok(());
+    }
+    match topology.enable(near, far)? {
         CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
         status => check("cuCtxEnablePeerAccess", status).map_err(Error::declined),
-    })
+    }
 }
 
 #[cfg(test)]
@@ -87,12 +92,20 @@ mod tests {
     }
 
     #[test]
-    fn access_is_enabled_both_ways_even_if_it_already_was() {
+    fn checking_access_enables_nothing() {
+        let host = described(&[(0, 1), (1, 0)], CUresult::CUDA_SUCCESS);
+        check_access(&host, 0, 1).unwrap();
+        check_access(&host, 2, 2).unwrap();
+        assert!(host.enabled.borrow().is_empty());
+    }
+
+    #[test]
+    fn access_is_enabled_one_way_even_if_it_already_was() {
         for answer in [CUresult::CUDA_SUCCESS, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED] {
             let host = described(&[(0, 1), (1, 0)], answer);
-            connect(&host, 0, 1).unwrap();
-            connect(&host, 2, 2).unwrap();
-            assert_eq!(*host.enabled.borrow(), [(0, 1), (1, 0)]);
+            enable_access(&host, 0, 1).unwrap();
+            enable_access(&host, 2, 2).unwrap();
+            assert_eq!(*host.enabled.borrow(), [(0, 1)]);
         }
     }
 
@@ -100,7 +113,7 @@ mod tests {
     fn a_pair_without_access_either_way_is_left_to_another_transport() {
         for links in [&[][..], &[(0, 1)], &[(1, 0)]] {
             let host = described(links, CUresult::CUDA_SUCCESS);
-            let error = connect(&host, 0, 1).unwrap_err();
+            let error = check_access(&host, 0, 1).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::NoTransport);
             assert!(error.to_string().contains("no peer access"), "{error}");
             assert!(host.enabled.borrow().is_empty());
@@ -110,6 +123,6 @@ mod tests {
     #[test]
     fn a_gpu_with_too_many_peers_is_left_to_another_transport() {
         let host = described(&[(0, 1), (1, 0)], CUresult::CUDA_ERROR_TOO_MANY_PEERS);
-        assert_eq!(connect(&host, 0, 1).unwrap_err().kind(), ErrorKind::NoTransport);
+        assert_eq!(enable_access(&host, 0, 1).unwrap_err().kind(), ErrorKind::NoTransport);
     }
 }

@@ -16,8 +16,8 @@ use self::remote::RemoteEngine;
 use self::submit::Queue;
 pub use self::submit::{Pending, Submission};
 use crate::control::{Connection, LocalEngine};
-use crate::transport::{Context, Job};
-use crate::types::{Deadline, Direction, Place};
+use crate::transport::{Context, Job, Part};
+use crate::types::{Deadline, Direction, Place, Span};
 use crate::{Batch, Cancel, Region, RegionInfo, Result, Transport, gpu};
 
 /// The most connections that an engine keeps open. Beyond it, the least recently used are closed.
@@ -85,7 +85,8 @@ impl Peer {
             let region = &connection.region(region, deadline)?;
             let place = gpu::device_in_use().map_or(Place::Host, Place::Gpu);
             let (direction, token) = (Direction::Read, self.remote.begin_call().token);
-            let job = Job { direction, region, pieces: &[], bytes: 0, place, token, deadline };
+            let parts = &[Part { region, span: Span::new(&[], 0) }];
+            let job = Job { direction, parts, bytes: 0, place, token, deadline };
             connection.try_channels(&job, |channel| channel.warm(connection, &job))
         })
     }

@@ -1,23 +1,22 @@
-//! Splitting a batch into jobs, one for each remote region and kind of local memory, and running
-//! them.
+//! Splitting a batch into jobs, one for each pair of kinds of memory, and running them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::remote::{CallScope, RemoteEngine};
 use crate::control::Connection;
 use crate::fence::FencingToken;
-use crate::transport::Job;
-use crate::types::{Deadline, Direction, Place};
+use crate::transport::{Job, Part, Parts};
+use crate::types::{Deadline, Direction, Place, Span};
 use crate::{Batch, Error, ErrorKind, Piece, RegionInfo, Result, Transport, gpu};
 
 /// No process has memory at or above this address, so sums of addresses and lengths cannot wrap.
 const ADDRESS_LIMIT: u64 = 1 << 60;
 
 /// The pieces of a batch whose local memory is in one place.
-struct Part {
+struct Local {
     place: Place,
     /// `None` if that is all of them.
     pieces: Option<Vec<Piece>>,
@@ -28,7 +27,7 @@ struct Part {
 /// Where a batch's local memory is, and which GPU work must finish first. It is made on the
 /// caller's thread at the time of the call, even if the batch runs later.
 pub(super) struct Plan {
-    parts: SmallVec<[Part; 1]>,
+    locals: SmallVec<[Local; 1]>,
 }
 
 impl Plan {
@@ -44,21 +43,21 @@ impl Plan {
         if null || (bytes | bits) >= ADDRESS_LIMIT {
             return Err(Error::invalid("a piece has a null address, or numbers beyond any memory"));
         }
-        let parts = gpu::sort(batch.pieces, batch.memory)?.into_iter().map(|(place, pieces)| {
+        let locals = gpu::sort(batch.pieces, batch.memory)?.into_iter().map(|(place, pieces)| {
             if batch.has_waited {
-                return Ok(Part { place, pieces, after: None });
+                return Ok(Local { place, pieces, after: None });
             }
             // SAFETY: guaranteed by the caller.
             let after = unsafe { gpu::StreamEvent::on(place, batch.stream)? };
-            Ok(Part { place, pieces, after })
+            Ok(Local { place, pieces, after })
         });
-        Ok(Self { parts: parts.collect::<Result<_>>()? })
+        Ok(Self { locals: locals.collect::<Result<_>>()? })
     }
 
     /// Waits on the host. A wait queued on our stream would count as a copy in flight, so a long
     /// kernel would delay the peer's fences.
     pub fn wait_for_stream(&self, deadline: &Deadline) -> Result<()> {
-        self.parts.iter().flat_map(|part| &part.after).try_for_each(|it| it.wait(deadline))
+        self.locals.iter().flat_map(|local| &local.after).try_for_each(|it| it.wait(deadline))
     }
 
     /// # Safety
@@ -86,6 +85,21 @@ impl Plan {
     }
 }
 
+/// Each job's local place, and its parts.
+type Jobs<'a> = SmallVec<[(Place, Parts<'a>); 1]>;
+
+/// Adds `pieces`, which lie in `region`, to the job for such memory. Transports are chosen by the
+/// kind of memory, so regions of one kind go together.
+fn add<'a>(jobs: &mut Jobs<'a>, place: Place, region: &'a RegionInfo, pieces: &'a [Piece]) {
+    let part = Part { region, span: Span::new(pieces, pieces.iter().map(|it| it.length).sum()) };
+    let kind = |region: &RegionInfo| (region.place, region.sharing);
+    match jobs.iter_mut().find(|(at, parts)| *at == place && kind(parts[0].region) == kind(region))
+    {
+        Some((_, parts)) => parts.push(part),
+        None => jobs.push((place, smallvec![part])),
+    }
+}
+
 struct Call<'a> {
     connection: &'a Connection,
     batch: &'a Batch<'a>,
@@ -95,35 +109,25 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    fn parts(&self) -> impl Iterator<Item = (Place, &'a [Piece])> {
+    fn locals(&self) -> impl Iterator<Item = (Place, &'a [Piece])> {
         let all = self.batch.pieces;
-        self.plan.parts.iter().map(move |part| (part.place, part.pieces.as_deref().unwrap_or(all)))
-    }
-
-    fn job(&self, region: &'a RegionInfo, place: Place, pieces: &'a [Piece]) -> Result<Job<'a>> {
-        let outside =
-            |piece: &&Piece| piece.length > 0 && piece.remote + piece.length > region.length;
-        if let Some(piece) = pieces.iter().find(outside) {
-            region.locate(piece.remote, piece.length)?;
-        }
-        let (direction, bytes) = (self.batch.direction, pieces.iter().map(|it| it.length).sum());
-        Ok(Job {
-            direction,
-            region,
-            pieces,
-            bytes,
-            place,
-            token: self.token,
-            deadline: self.deadline,
-        })
+        self.plan.locals.iter().map(move |it| (it.place, it.pieces.as_deref().unwrap_or(all)))
     }
 
     /// # Safety
     /// As for `Peer::transfer`.
     unsafe fn in_region(&self, region: &RegionInfo) -> Result<Transport> {
-        let jobs = self.parts().map(|(place, pieces)| self.job(region, place, pieces));
+        let mut jobs = Jobs::new();
+        for (place, pieces) in self.locals() {
+            let outside =
+                |piece: &&Piece| piece.length > 0 && piece.remote + piece.length > region.length;
+            if let Some(piece) = pieces.iter().find(outside) {
+                region.locate(piece.remote, piece.length)?;
+            }
+            add(&mut jobs, place, region, pieces);
+        }
         // SAFETY: guaranteed by the caller.
-        unsafe { self.transfer(&jobs.collect::<Result<SmallVec<[_; 1]>>>()?) }
+        unsafe { self.transfer(&jobs) }
     }
 
     /// Resolves remote addresses with a cached list of regions, which is fetched again if it turns
@@ -153,34 +157,39 @@ impl<'a> Call<'a> {
     /// As for `Peer::transfer`.
     unsafe fn in_regions(&self, regions: &[RegionInfo]) -> Result<Transport> {
         let mut groups = BTreeMap::<_, (Place, Vec<Piece>)>::new();
-        for (part, (place, pieces)) in self.parts().enumerate() {
+        for (local, (place, pieces)) in self.locals().enumerate() {
             let mut rest = pieces;
             while let Some(first) = rest.iter().position(|piece| piece.length > 0) {
                 let index = region_holding(regions, &rest[first])?;
                 let region = &regions[index];
                 let inside = rest[first..].iter().take_while(|piece| holds(region, piece));
-                let group = &mut groups.entry((index, part)).or_insert((place, Vec::new())).1;
+                let group = &mut groups.entry((index, local)).or_insert((place, Vec::new())).1;
                 let before = group.len();
                 group.extend(inside.map(|it| Piece { remote: it.remote - region.address, ..*it }));
                 rest = &rest[first + group.len() - before..];
             }
         }
-        let jobs =
-            groups.iter().map(|((at, _), (place, pieces))| self.job(&regions[*at], *place, pieces));
+        let mut jobs = Jobs::new();
+        for ((index, _), (place, pieces)) in &groups {
+            add(&mut jobs, *place, &regions[*index], pieces);
+        }
         // SAFETY: guaranteed by the caller.
-        unsafe { self.transfer(&jobs.collect::<Result<Vec<_>>>()?) }
+        unsafe { self.transfer(&jobs) }
     }
 
     /// # Safety
     /// As for `Peer::transfer`.
-    unsafe fn transfer(&self, jobs: &[Job]) -> Result<Transport> {
+    unsafe fn transfer(&self, jobs: &Jobs) -> Result<Transport> {
+        let (direction, token, deadline) = (self.batch.direction, self.token, self.deadline);
         let mut slowest = None;
-        for job in jobs {
+        for (place, parts) in jobs {
+            let bytes = parts.iter().map(|part| part.span.bytes).sum();
+            let job = &Job { direction, parts, bytes, place: *place, token, deadline };
             let transport = match job.bytes {
                 // With no local memory to go by, report what memory like the region's would take.
                 0 => self
                     .connection
-                    .try_channels(&Job { place: job.region.place, ..*job }, |_| Ok(()))?,
+                    .try_channels(&Job { place: job.first_region().place, ..*job }, |_| Ok(()))?,
                 // SAFETY: guaranteed by the caller.
                 _ => self.connection.try_channels(job, |channel| unsafe {
                     channel.transfer(self.connection, job)

@@ -1,5 +1,6 @@
 //! What a transport's calling end may use: requests to the peer, and the engine's threads.
 
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -7,12 +8,13 @@ use kvmesh_wire::{Address, RegionId, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::fence::{FencingToken, Permit, PermitCache};
+use super::Job;
+use crate::fence::{FencingToken, Permit, PermitCache, Refusal};
 use crate::sys::pool::ThreadPool;
 use crate::sys::socket::FramedSocket;
 use crate::sys::threads::{Threads, cores};
 use crate::types::Deadline;
-use crate::{Cancel, Error, ErrorKind, Result, Transport};
+use crate::{Cancel, Error, ErrorKind, RegionInfo, Result, Transport};
 
 /// Beyond this many threads, copies are bound by memory bandwidth and not by cores.
 const MAX_COPY_THREADS: usize = 16;
@@ -50,6 +52,9 @@ pub(crate) trait Context: Send + Sync + 'static {
         deadline: &Deadline,
     ) -> Result<()>;
 
+    /// The peer's current regions.
+    fn regions(&self, deadline: &Deadline) -> Result<Vec<RegionInfo>>;
+
     /// The shared fence words, if the peer is on this host.
     fn permits(&self) -> Option<&PermitCache>;
 
@@ -84,17 +89,26 @@ impl dyn Context {
         Ok((reply.decode()?, reply.descriptors))
     }
 
+    /// Fails unless the peer would admit the job to all its regions now. It takes at most two round
+    /// trips.
+    pub fn check_job(&self, job: &Job) -> Result<()> {
+        self.check_access(Some(job.first_region().id), job.token, job.deadline)?;
+        match job.parts {
+            [_] => Ok(()),
+            [_, other] => self.check_access(Some(other.region.id), job.token, job.deadline),
+            parts => {
+                let live: HashSet<_> = self.regions(job.deadline)?.iter().map(|it| it.id).collect();
+                let are_live = parts.iter().all(|part| live.contains(&part.region.id));
+                are_live.then_some(()).ok_or_else(|| Refusal::Gone.into())
+            }
+        }
+    }
+
     /// An aborted access looks like any broken one, so this asks the peer whether a fence, a
     /// revocation or a retired region was the cause. If not, it returns `error`.
-    pub fn explain(
-        &self,
-        error: Error,
-        region: RegionId,
-        token: FencingToken,
-        deadline: &Deadline,
-    ) -> Error {
+    pub fn explain(&self, error: Error, job: &Job) -> Error {
         use ErrorKind::{Fenced, Revoked, Stale};
-        match self.check_access(Some(region), token, deadline) {
+        match self.check_job(job) {
             Err(cause) if matches!(cause.kind(), Fenced | Revoked | Stale) => {
                 cause.landing_if(error.may_still_land())
             }

@@ -5,6 +5,7 @@
 //! own through the [`Context`], which is all that a channel sees of the engine.
 
 mod context;
+mod job;
 mod mapped;
 pub(crate) mod nvlink;
 pub mod rdma;
@@ -17,10 +18,11 @@ use std::sync::atomic::AtomicU64;
 use kvmesh_wire::Incarnation;
 
 pub(crate) use self::context::{Context, Reply, Workers};
-use crate::fence::{FencingToken, Refusal, RegionTable};
+pub(crate) use self::job::{Job, Part, Parts};
+use crate::fence::{Refusal, RegionTable};
 use crate::sys::socket::FramedSocket;
-use crate::types::{Deadline, Direction, Place, Span};
-use crate::{Error, Piece, RegionInfo, Result};
+use crate::types::Place;
+use crate::{Error, RegionInfo, Result};
 
 /// A driver, or why this process cannot use its transport.
 pub(crate) type Started = Result<Box<dyn Driver>, String>;
@@ -43,6 +45,10 @@ pub(crate) trait Driver: Send + Sync {
     fn prepare(&self, _address: u64, _length: u64, _place: Place) -> Result<Option<Preparation>> {
         Ok(None)
     }
+
+    /// Does now what the first transfers of prepared memory would wait for. This is not called for
+    /// regions, which have [`Self::expose`].
+    fn pin(&self, _address: u64, _length: u64) {}
 
     /// Announces a region that has entered the [`RegionTable`]. [`Self::retire`] will follow.
     fn expose(&self, _region: &RegionInfo) {}
@@ -69,7 +75,7 @@ pub(crate) trait Channel: Send + Sync {
         Ok(())
     }
 
-    /// Does the one-time set-up for jobs like this one, which has no pieces.
+    /// Does the one-time set-up for jobs like this one, which has one region and no pieces.
     fn warm(&self, context: &dyn Context, job: &Job) -> Result<()>;
 
     /// Moves the job's bytes. Success means that they are visible at the destination. Either way,
@@ -82,27 +88,6 @@ pub(crate) trait Channel: Send + Sync {
     /// Releases dead and long-idle resources. It is called a few times a second, and must not wait
     /// for the peer.
     fn maintain(&self, _context: &dyn Context) {}
-}
-
-/// The part of a batch that has one remote region and one kind of local memory. The caller's CUDA
-/// stream has already been waited for.
-pub(crate) struct Job<'a> {
-    pub direction: Direction,
-    pub region: &'a RegionInfo,
-    /// All within the region. Some may be empty.
-    pub pieces: &'a [Piece],
-    /// The sum of their lengths, above 0 except in [`Channel::warm`].
-    pub bytes: u64,
-    /// Where the local memory is.
-    pub place: Place,
-    pub token: FencingToken,
-    pub deadline: &'a Deadline<'a>,
-}
-
-impl<'a> Job<'a> {
-    pub fn span(&self) -> Span<'a> {
-        Span::new(self.pieces, self.bytes)
-    }
 }
 
 /// The peer that a [`Service`] serves.

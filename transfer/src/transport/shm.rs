@@ -4,11 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use kvmesh_wire::codec;
+use smallvec::SmallVec;
 
-use super::mapped::{ANOTHER_HOST, Imports, JobPermit, with_permit};
-use super::{Caller, Channel, Context, Driver, Job, Reply, Service};
+use super::mapped::{ANOTHER_HOST, Imports, JobPermits, with_permits};
+use super::{Caller, Channel, Context, Driver, Job, Part, Reply, Service};
 use crate::fence::{Backing, Export, KeptMapping, KeptWord, Refusal};
-use crate::sys::memcpy::{self, Run};
+use crate::sys::memcpy;
 use crate::sys::memfd::Mapping;
 use crate::types::{Place, Sharing};
 use crate::{Error, ErrorKind, RegionId, RegionInfo, Result, Transport, gpu};
@@ -22,7 +23,7 @@ const MIN_STREAMED_BYTES: u64 = 128 << 10;
 const MIN_PARALLEL_BYTES: u64 = 1 << 20;
 
 /// The share of a job that a thread takes at a time.
-const PART_BYTES: u64 = 256 << 10;
+const STEP_BYTES: u64 = 256 << 10;
 
 pub(crate) struct Shm;
 
@@ -76,8 +77,8 @@ enum PeerMemory {
 }
 
 impl PeerMemory {
-    fn import(context: &dyn Context, job: &Job) -> Result<Self> {
-        let RegionInfo { id, length, .. } = *job.region;
+    fn import(context: &dyn Context, job: &Job, region: &RegionInfo) -> Result<Self> {
+        let RegionInfo { id, length, .. } = *region;
         let first = |files: Vec<OwnedFd>| {
             files.into_iter().next().ok_or_else(|| Error::declined("the peer sent no memory"))
         };
@@ -109,13 +110,13 @@ impl PeerMemory {
 struct ShmChannel(Imports<RegionId, MappedRegion>);
 
 impl ShmChannel {
-    fn get(&self, context: &dyn Context, job: &Job) -> Result<Arc<MappedRegion>> {
-        let region = job.region;
-        self.0.get(context, region.id, job, || {
-            let memory = PeerMemory::import(context, job)?;
+    fn map(&self, context: &dyn Context, job: &Job) -> Result<SmallVec<[Arc<MappedRegion>; 1]>> {
+        let import = |region: &RegionInfo| {
+            let memory = PeerMemory::import(context, job, region)?;
             let page_locks = gpu::PageLocks::new(memory.mapping().address(), region.length);
             Ok(MappedRegion { page_locks, memory })
-        })
+        };
+        self.0.all(context, job, |region| region, import)
     }
 }
 
@@ -129,8 +130,8 @@ impl Channel for ShmChannel {
     }
 
     fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
-        let mapped = self.get(context, job)?;
-        let proceed = || with_permit(context, job, |permit| permit.enter_part().map(drop));
+        let mapped = &self.map(context, job)?[0];
+        let proceed = || with_permits(context, job, |_| None, |it| it.enter_step(0).map(drop));
         mapped.memory.mapping().fault_in(&context.workers().copy, proceed)?;
         match job.place {
             Place::Host => Ok(()),
@@ -139,19 +140,19 @@ impl Channel for ShmChannel {
     }
 
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
-        let mapped = self.get(context, job)?;
-        let base = mapped.memory.mapping().address();
+        let mapped = self.map(context, job)?;
+        let spans = || mapped.iter().zip(job.parts).map(|(it, part)| (&it.page_locks, part.span));
         if let Place::Gpu(device) = job.place {
-            mapped.page_locks.lock_for(device, job.span(), job.deadline)?;
+            spans().try_for_each(|(locks, span)| locks.lock_for(device, span, job.deadline))?;
         }
-        // SAFETY: the caller vouches for the local side. The remote side is inside the mapping,
+        let kept = |part: usize| mapped[part].memory.word_for(job);
+        // SAFETY: the caller vouches for the local side. The remote side is inside the mappings,
         // which `mapped` keeps alive and, for a GPU, page-locked.
-        with_permit(context, job, |permit| unsafe {
-            let permit = &permit.counted_in(mapped.memory.word_for(job));
+        with_permits(context, job, kept, |permits| unsafe {
             match job.place {
-                Place::Host => copy_on_host(context, job, base, permit),
-                Place::Gpu(device) => permit.in_rounds(|proceed| {
-                    mapped.page_locks.copy(device, job.span(), job.direction, proceed)
+                Place::Host => copy_on_host(context, job, &mapped, permits),
+                Place::Gpu(device) => permits.in_rounds(|proceed| {
+                    gpu::PageLocks::copy(device, spans(), job.direction, proceed)
                 }),
             }
         })
@@ -163,26 +164,38 @@ impl Channel for ShmChannel {
 }
 
 /// # Safety
-/// As for [`Channel::transfer`], with the region mapped at `base`.
+/// As for [`Channel::transfer`], with each part's region in `mapped`.
 unsafe fn copy_on_host(
     context: &dyn Context,
     job: &Job,
-    base: u64,
-    permit: &JobPermit,
+    mapped: &[Arc<MappedRegion>],
+    permits: &JobPermits,
 ) -> Result<()> {
-    let run = |piece| Run::of(piece, base, job.direction);
+    let runs = |index: usize, span| {
+        let base = mapped[index].memory.mapping().address();
+        Part { span, ..job.parts[index] }.runs(base, job.direction)
+    };
+    let spans = job.parts.iter().map(|part| part.span).enumerate();
     if job.bytes < MIN_STREAMED_BYTES {
-        let _guard = permit.enter()?;
-        // SAFETY: guaranteed by the caller.
-        unsafe { memcpy::cached(job.span().iter().map(run)) };
+        for (index, span) in spans {
+            let _guard = permits.enter(index)?;
+            // SAFETY: guaranteed by the caller.
+            unsafe { memcpy::cached(runs(index, span)) };
+        }
         return Ok(());
     }
-    let part_bytes = if job.bytes < MIN_PARALLEL_BYTES { job.bytes } else { PART_BYTES };
-    let parts = job.span().split(part_bytes, usize::MAX);
-    context.workers().copy.run(parts.len(), &|part| {
-        let _guard = permit.enter_part()?;
+    let copy = |(index, span)| {
+        let _guard = permits.enter_step(index)?;
         // SAFETY: guaranteed by the caller.
-        unsafe { memcpy::streaming(parts[part].iter().map(run)) };
+        unsafe { memcpy::streaming(runs(index, span)) };
         Ok(())
-    })
+    };
+    if job.bytes < MIN_PARALLEL_BYTES {
+        return spans.into_iter().try_for_each(copy);
+    }
+    let steps = spans.flat_map(|(index, span)| {
+        span.split(STEP_BYTES, usize::MAX).into_iter().map(move |step| (index, step))
+    });
+    let steps: Vec<_> = steps.collect();
+    context.workers().copy.run(steps.len(), &|step| copy(steps[step]))
 }

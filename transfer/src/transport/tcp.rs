@@ -1,4 +1,4 @@
-//! The `tcp` transport: a pool of sockets, each carrying one request at a time.
+//! The `tcp` transport: a pool of sockets, each answering its requests in order.
 //!
 //! ```text
 //! write:  header, bytes ->        read:  header ->
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use socket2::Socket;
 
-use super::{Caller, Channel, Context, Driver, Job, ServedBytes, Service};
+use super::{Caller, Channel, Context, Driver, Job, Part, ServedBytes, Service};
 use crate::fence::{Access, AccessRequest, FencingToken, Refusal};
 use crate::sys::socket::FramedSocket;
 use crate::sys::threads::cores;
@@ -44,6 +44,11 @@ const MIN_STREAM_BYTES: u64 = 512 << 10;
 /// Bounds on one request, and so on the bytes that a refused write wastes.
 const MAX_REQUEST_BYTES: u64 = 256 << 20;
 const MAX_REQUEST_PIECES: usize = 1 << 16;
+
+/// A request names one region, so those of a job are pipelined. The ones that are sent ahead, and
+/// their statuses, must fit in the sockets' buffers, or both ends would block in sending.
+const MAX_PIPELINED_REQUESTS: usize = 32;
+const MAX_PIPELINED_READ_PIECES: usize = 512;
 
 /// `sendfile` costs a confirming round trip for each job and a system call for each extent, so it
 /// is used only from these sizes on.
@@ -109,11 +114,11 @@ impl SocketPool {
 
     /// # Safety
     /// As for [`Channel::transfer`].
-    unsafe fn request(&self, context: &dyn Context, job: &Job, span: Span) -> Result<()> {
+    unsafe fn request(&self, context: &dyn Context, job: &Job, parts: &[Part]) -> Result<()> {
         let mut stream = self.take(context, job.deadline)?;
         job.deadline.check()?;
         // SAFETY: guaranteed by the caller.
-        match unsafe { exchange(&mut stream, job, span) } {
+        match unsafe { exchange(&mut stream, job, parts) } {
             Ok(status) => {
                 self.put_back(stream);
                 Ok(status?)
@@ -134,24 +139,22 @@ impl Channel for SocketPool {
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
         let spare = MAX_BUSY_STREAMS.saturating_sub(self.busy_streams.load(Ordering::Relaxed));
         let streams = (job.bytes / MIN_STREAM_BYTES).min(self.streams).min(spare).max(1);
-        let shares = job.span().split(job.bytes.div_ceil(streams), usize::MAX);
+        let shares = Part::split(job.parts, job.bytes.div_ceil(streams), usize::MAX);
         let carry = |share: usize| {
-            let requests = shares[share].split(MAX_REQUEST_BYTES, MAX_REQUEST_PIECES);
+            let requests = Part::split(&shares[share], MAX_REQUEST_BYTES, MAX_REQUEST_PIECES);
             // SAFETY: guaranteed by the caller.
-            requests.into_iter().try_for_each(|span| unsafe { self.request(context, job, span) })
+            requests.iter().try_for_each(|parts| unsafe { self.request(context, job, parts) })
         };
         self.busy_streams.fetch_add(streams, Ordering::Relaxed);
         let poll = || drop(job.deadline.check());
         let outcome = context.workers().streams.run_polling(shares.len(), &carry, &poll);
         self.busy_streams.fetch_sub(streams, Ordering::Relaxed);
         outcome.map_err(|error| match error.kind() {
-            ErrorKind::Unreachable => {
-                context.explain(error, job.region.id, job.token, job.deadline)
-            }
+            ErrorKind::Unreachable => context.explain(error, job),
             _ => error,
         })?;
         if may_sendfile(job) {
-            context.check_access(Some(job.region.id), job.token, job.deadline)?;
+            context.check_job(job)?;
         }
         Ok(())
     }
@@ -163,33 +166,51 @@ impl Channel for SocketPool {
 
 fn may_sendfile(job: &Job) -> bool {
     job.direction == Direction::Read
-        && job.region.sharing == Sharing::Memfd
+        && job.first_region().sharing == Sharing::Memfd
         && job.bytes >= MIN_SENDFILE_JOB_BYTES
 }
 
 /// # Safety
 /// As for [`Channel::transfer`].
-unsafe fn exchange(stream: &mut FramedSocket, job: &Job, span: Span) -> Result<Status> {
+unsafe fn exchange(stream: &mut FramedSocket, job: &Job, parts: &[Part]) -> Result<Status> {
+    let is_read = job.direction == Direction::Read;
+    let fit = |ahead: &[Part]| {
+        let pieces = ahead.iter().filter(|_| is_read).map(|part| part.span.piece_count());
+        ahead.len() < MAX_PIPELINED_REQUESTS && pieces.sum::<usize>() <= MAX_PIPELINED_READ_PIECES
+    };
+    let (mut asked, mut first_refusal) = (0, Ok(()));
+    for (next, part) in parts.iter().enumerate() {
+        while asked < parts.len() && fit(&parts[next + 1..asked + 1]) {
+            // SAFETY: guaranteed by the caller.
+            unsafe { ask(stream, job, parts[asked])? };
+            asked += 1;
+        }
+        let status: Status = stream.receive(job.deadline)?;
+        if is_read && status.is_ok() {
+            // SAFETY: guaranteed by the caller.
+            unsafe { receive(stream, part.span, job.place, job.deadline)? };
+        }
+        first_refusal = first_refusal.and(status);
+    }
+    Ok(first_refusal)
+}
+
+/// # Safety
+/// As for [`Channel::transfer`].
+unsafe fn ask(stream: &mut FramedSocket, job: &Job, Part { region, span }: Part) -> Result<()> {
     let extents = joined(span.iter().map(|piece| (piece.remote, piece.length))).collect();
     let header = Header {
         direction: job.direction,
-        region: job.region.id,
+        region: region.id,
         token: job.token,
         may_sendfile: may_sendfile(job),
         extents,
     };
     if job.direction == Direction::Write {
         // SAFETY: guaranteed by the caller.
-        unsafe { send(stream, &header, span, job.place, job.deadline)? };
-        return stream.receive(job.deadline);
+        return unsafe { send(stream, &header, span, job.place, job.deadline) };
     }
-    stream.send(&header, job.deadline)?;
-    let status: Status = stream.receive(job.deadline)?;
-    if status.is_ok() {
-        // SAFETY: guaranteed by the caller.
-        unsafe { receive(stream, span, job.place, job.deadline)? };
-    }
-    Ok(status)
+    stream.send(&header, job.deadline)
 }
 
 /// Sends `message` and then the local side of `span`, in one system call where they fit.

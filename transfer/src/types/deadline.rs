@@ -69,6 +69,12 @@ impl<'a> Deadline<'a> {
         }
     }
 
+    /// The time until it expires, and the stall timeout.
+    #[cfg(feature = "rdma")]
+    pub fn limits(&self) -> (Option<Duration>, Option<Duration>) {
+        (self.time.map(|time| time - Instant::now()), self.stall.map(|(limit, _)| limit))
+    }
+
     /// Restarts the stall timeout.
     pub fn note_progress(&self) {
         if let Some((_, start)) = self.stall {

@@ -31,34 +31,35 @@ impl<'a> Span<'a> {
         clipped.filter(|piece| piece.length > 0)
     }
 
-    /// Cuts it into spans of at most `max_bytes` and `max_pieces`, none of them empty.
-    pub fn split(self, max_bytes: u64, max_pieces: usize) -> SmallVec<[Self; 2]> {
-        let mut spans = SmallVec::new();
+    /// How many pieces it touches, empty ones included.
+    pub fn piece_count(self) -> usize {
+        self.pieces.len()
+    }
+
+    /// Takes at most `max_bytes` and `max_pieces` from its front. Both are above 0.
+    pub fn split_off(&mut self, max_bytes: u64, max_pieces: usize) -> Self {
         if self.bytes <= max_bytes && self.pieces.len() <= max_pieces {
-            spans.extend((self.bytes > 0).then_some(self));
-            return spans;
+            return std::mem::replace(self, Self::new(&[], 0));
         }
-        let (mut first, mut skip, mut left) = (0, self.skip, self.bytes);
-        while left > 0 {
-            let wanted = left.min(max_bytes);
-            let (mut end, mut reach) = (first, 0);
-            while reach < skip + wanted && end - first < max_pieces {
-                reach += self.pieces[end].length;
-                end += 1;
-            }
-            let bytes = wanted.min(reach - skip);
-            spans.extend((bytes > 0).then(|| Self {
-                pieces: &self.pieces[first..end],
-                skip,
-                bytes,
-            }));
-            left -= bytes;
-            (first, skip) = match reach - skip - bytes {
-                0 => (end, 0),
-                rest => (end - 1, self.pieces[end - 1].length - rest),
-            };
+        let Self { pieces, skip, bytes: all } = *self;
+        let (wanted, mut end, mut reach) = (all.min(max_bytes), 0, 0);
+        while reach < skip + wanted && end < max_pieces {
+            reach += pieces[end].length;
+            end += 1;
         }
-        spans
+        let bytes = wanted.min(reach - skip);
+        let (first, taken) = match reach - skip - bytes {
+            0 => (end, 0),
+            rest => (end - 1, pieces[end - 1].length - rest),
+        };
+        *self = Self { pieces: &pieces[first..], skip: taken, bytes: all - bytes };
+        Self { pieces: &pieces[..end], skip, bytes }
+    }
+
+    /// Cuts it into spans of at most `max_bytes` and `max_pieces`, none of them empty.
+    pub fn split(mut self, max_bytes: u64, max_pieces: usize) -> SmallVec<[Self; 2]> {
+        let next = || (self.bytes > 0).then(|| self.split_off(max_bytes, max_pieces));
+        std::iter::from_fn(next).filter(|span| span.bytes > 0).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use kvmesh_transfer::{Batch, Cancel, ErrorKind, Incarnation, Piece, Submission};
 use serde_bytes::ByteBuf;
 
-use crate::actor::Order;
+use crate::actor::{Order, Remote};
 use crate::memory::{assert_same, value};
 use crate::rig::{Rig, Setup, soon, whole};
 
@@ -143,6 +143,42 @@ pub fn raw_addresses_reach_several_regions(setup: Setup) {
     let beyond = [Piece { local: 0, remote: first.address + 8999, length: 2 }];
     let error = rig.run(&local, &Batch::read_at(&beyond, soon())).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
+}
+
+pub fn one_batch_reaches_many_regions_and_fails_if_one_is_gone(setup: Setup) {
+    const REGIONS: u64 = 40;
+    const BYTES: u64 = 40_000;
+    let mut rig = Rig::new(setup);
+    let remotes: Vec<_> = (0..REGIONS).map(|_| rig.far.allocate(setup.remote, BYTES, 2)).collect();
+    let (within, _) = scatter(&[1500; 25], 100, 1);
+    let shifted = |index: u64, base: u64| {
+        let shift = move |it: &Piece| Piece {
+            local: index * BYTES + it.local,
+            remote: base + it.remote,
+            ..*it
+        };
+        within.iter().map(shift)
+    };
+    let place = |(index, remote): (u64, &Remote)| shifted(index, remote.address);
+    let mut pieces: Vec<_> = (0..).zip(&remotes).flat_map(place).collect();
+    fastrand::Rng::with_seed(2).shuffle(&mut pieces);
+
+    let [source, target] = [1, 3].map(|version| rig.block(setup.local, REGIONS * BYTES, version));
+    let sent = source.contents();
+    rig.run(&source, &Batch::write_at(&pieces, soon())).unwrap();
+    for (index, remote) in (0..).zip(&remotes) {
+        let own: Vec<_> = shifted(index, 0).collect();
+        assert_same(&rig.far.contents(*remote), &written(value(2, BYTES), &sent, &own));
+    }
+    rig.run(&target, &Batch::read_at(&pieces, soon())).unwrap();
+    let in_place: Vec<_> = pieces.iter().map(|it| Piece { remote: it.local, ..*it }).collect();
+    assert_same(&target.contents(), &written(value(3, REGIONS * BYTES), &sent, &in_place));
+
+    rig.far.ask::<()>(Order::Unregister(remotes[17].id));
+    for batch in [Batch::read_at, Batch::write_at] {
+        let error = rig.run(&target, &batch(&pieces, soon())).unwrap_err();
+        assert_eq!((error.kind(), error.may_still_land()), (ErrorKind::Invalid, false), "{error}");
+    }
 }
 
 /// The metadata is private host memory, which takes another transport than most payloads.

@@ -49,6 +49,7 @@ macro_rules! suite {
                 bytes::concurrent_callers_share_a_peer,
                 bytes::an_engine_can_be_its_own_peer,
                 bytes::raw_addresses_reach_several_regions,
+                bytes::one_batch_reaches_many_regions_and_fails_if_one_is_gone,
                 bytes::a_notice_follows_its_bytes,
                 bytes::a_read_that_timed_out_leaves_the_buffer_alone,
                 bytes::a_cancelled_write_never_sends_later_contents,

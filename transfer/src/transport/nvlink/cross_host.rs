@@ -1,8 +1,8 @@
 //! `mnnvl` between hosts.
 //!
 //! Two hosts share no fence word and cannot see each other die, so a write through a mapping could
-//! never be fenced. A caller therefore only reads through one, and then confirms that the region is
-//! still there. To write, it gathers the bytes into a staging buffer on its own GPU (the outbox),
+//! never be fenced. A caller therefore only reads through one, and then confirms that the regions
+//! are still there. To write, it gathers the bytes into a staging buffer on its own GPU (the outbox),
 //! and asks the peer to pull them from there.
 
 use std::collections::HashMap;
@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::message::{GpuRequest, Pull};
+use super::message::{Extents, GpuRequest, Pull};
 use super::share::{self, Handles, Import, between_gpus, copy, device_of};
 use crate::fence::{Access, AccessRequest, Refusal};
 use crate::gpu::device::within;
 use crate::gpu::vmm::{self, Physical};
 use crate::gpu::{Buffer, CopyStream, Interconnect};
 use crate::sys::memcpy::packing;
-use crate::transport::{Caller, Channel, Context, Job, Reply};
+use crate::transport::{Caller, Channel, Context, Job, Part, Reply};
 use crate::types::{Direction, Place, Sharing, Span, joined};
 use crate::{Error, ErrorKind, RegionId, RegionInfo, Result, Transport};
 
-const OUTBOX_BYTES: u64 = 64 << 20;
+pub(super) const OUTBOX_BYTES: u64 = 64 << 20;
 const MAX_PULL_PIECES: usize = 1 << 16;
 
 /// A caller is not told when a region on another host is retired, so idle imports are dropped after
@@ -40,15 +40,18 @@ type CachedImport = (Arc<Import>, Instant);
 
 pub(super) struct CrossHost {
     handles: &'static dyn Handles,
+    /// Whether the peer can pull into several regions at once.
+    pulls_many: bool,
     imports: Mutex<HashMap<(RegionId, Place), CachedImport>>,
     outbox: Mutex<Option<Outbox>>,
     declined: Mutex<Option<(Error, Instant)>>,
 }
 
 impl CrossHost {
-    pub fn new(handles: &'static dyn Handles) -> Self {
+    pub fn new(handles: &'static dyn Handles, pulls_many: bool) -> Self {
         Self {
             handles,
+            pulls_many,
             imports: Mutex::default(),
             outbox: Mutex::default(),
             declined: Mutex::default(),
@@ -67,14 +70,17 @@ impl CrossHost {
         })
     }
 
-    fn import(&self, context: &dyn Context, job: &Job) -> Result<Arc<Import>> {
-        let key = (job.region.id, job.place);
-        let known = self.imports.lock().get(&key).map(|(import, _)| import.clone());
-        let fresh =
-            || share::import(context, job, Transport::Mnnvl, self.handles, false).map(Arc::new);
-        let import = known.map_or_else(fresh, Ok)?;
-        self.imports.lock().insert(key, (import.clone(), Instant::now()));
-        Ok(import)
+    fn import_all(&self, context: &dyn Context, job: &Job) -> Result<Vec<Arc<Import>>> {
+        let import = |&Part { region, .. }: &Part| {
+            let key = (region.id, job.place);
+            let known = self.imports.lock().get(&key).map(|(import, _)| import.clone());
+            let fresh =
+                || share::import(context, job, region, Transport::Mnnvl, self.handles, false);
+            let import = known.map_or_else(|| fresh().map(Arc::new), Ok)?;
+            self.imports.lock().insert(key, (import.clone(), Instant::now()));
+            Ok(import)
+        };
+        job.parts.iter().map(import).collect()
     }
 
     fn new_outbox(&self, device: u32) -> Result<Outbox> {
@@ -91,20 +97,31 @@ impl CrossHost {
         // It is put back only after success, since after a failure the peer may still pull from it.
         let outbox = kept.take().filter(|outbox| outbox.memory.device() == device);
         let outbox = outbox.map_or_else(|| self.new_outbox(device).map_err(Error::declined), Ok)?;
-        for span in job.span().split(OUTBOX_BYTES, MAX_PULL_PIECES) {
-            let runs = packing(span, outbox.memory.address(), Direction::Write);
-            // SAFETY: guaranteed by the caller, and the span fits the outbox.
+        let together = job.parts.chunks(if self.pulls_many { job.parts.len() } else { 1 });
+        for parts in together.flat_map(|it| Part::split(it, OUTBOX_BYTES, MAX_PULL_PIECES)) {
+            let spans = parts.iter().map(|part| part.span);
+            // SAFETY: guaranteed by the caller, and the parts fit the outbox.
             unsafe {
-                CopyStream::take(device)?
-                    .copy(runs, span.bytes, Interconnect::Gpu, || job.deadline.check())?
+                copy_packed(device, spans, outbox.memory.address(), Direction::Write, || {
+                    job.deadline.check()
+                })?
             };
-            let pull = GpuRequest::Pull(Pull {
-                region: job.region.id,
+            let extents = |part: &Part| -> Extents {
+                joined(part.span.iter().map(|piece| (piece.remote, piece.length))).collect()
+            };
+            let first = Pull {
+                region: parts[0].region.id,
                 token: job.token,
                 outbox: outbox.id,
                 handle: outbox.handle.clone(),
-                extents: joined(span.iter().map(|piece| (piece.remote, piece.length))).collect(),
-            });
+                extents: extents(&parts[0]),
+            };
+            let more: Vec<_> = parts[1..].iter().map(|it| (it.region.id, extents(it))).collect();
+            let pull = if more.is_empty() {
+                GpuRequest::Pull(first)
+            } else {
+                GpuRequest::PullMany(first, more)
+            };
             context.call::<()>(Transport::Mnnvl, &pull, job.deadline).map_err(|error| {
                 use ErrorKind::{Cancelled, Closed, TimedOut, Unreachable};
                 let unanswered =
@@ -127,7 +144,7 @@ impl Channel for CrossHost {
     }
 
     fn warm(&self, context: &dyn Context, job: &Job) -> Result<()> {
-        self.unless_declined(|| self.import(context, job).map(drop))
+        self.unless_declined(|| self.import_all(context, job).map(drop))
     }
 
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
@@ -136,8 +153,8 @@ impl Channel for CrossHost {
             if job.direction == Direction::Write {
                 return self.write(context, job);
             }
-            copy(job, &*self.import(context, job)?, || job.deadline.check())?;
-            context.check_access(Some(job.region.id), job.token, job.deadline)
+            copy(job, &self.import_all(context, job)?, || job.deadline.check())?;
+            context.check_job(job)
         })
     }
 
@@ -145,6 +162,27 @@ impl Channel for CrossHost {
         self.declined.lock().take_if(|(_, since)| since.elapsed() > RETENTION);
         self.imports.lock().retain(|_, (_, used)| used.elapsed() < RETENTION);
     }
+}
+
+/// Gathers the local side of `spans` into the memory at `packed`, one after the other, or scatters
+/// it from there.
+///
+/// # Safety
+/// `device` can reach both, and the spans fit.
+unsafe fn copy_packed<'a>(
+    device: u32,
+    spans: impl Iterator<Item = Span<'a>> + Clone,
+    mut packed: u64,
+    direction: Direction,
+    proceed: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let bytes = spans.clone().map(|span| span.bytes).sum();
+    let runs = spans.flat_map(|span| {
+        packed += span.bytes;
+        packing(span, packed - span.bytes, direction)
+    });
+    // SAFETY: guaranteed by the caller.
+    unsafe { CopyStream::take(device)?.copy(runs, bytes, Interconnect::Gpu, proceed) }
 }
 
 /// A pull in progress. It is short, and has ended when its admission is dropped.
@@ -167,96 +205,32 @@ impl Puller {
         caller: &Caller,
         handles: &dyn Handles,
         pull: Pull,
+        more: Vec<(RegionId, Extents)>,
     ) -> Result<Reply, Refusal> {
-        let request = AccessRequest {
-            caller: caller.incarnation,
-            region: Some(pull.region),
-            token: pull.token,
-        };
-        let _admission = caller.regions.admit(request, Arc::new(Pulling))?;
-        let region = caller.regions.entry(pull.region)?.info;
-        let device = device_of(region.place)?;
-        let (pieces, bytes) = region.pieces(&pull.extents, OUTBOX_BYTES)?;
+        let (mut admitted, mut room, mut gpu) = (Vec::new(), OUTBOX_BYTES, None);
+        for (id, extents) in [(pull.region, pull.extents)].into_iter().chain(more) {
+            let request =
+                AccessRequest { caller: caller.incarnation, region: Some(id), token: pull.token };
+            let admission = caller.regions.admit(request, Arc::new(Pulling))?;
+            let region = caller.regions.entry(id)?.info;
+            if *gpu.get_or_insert(region.place) != region.place {
+                return Err(Refusal::Invalid("one pull names regions of several devices".into()));
+            }
+            let (pieces, bytes) = region.pieces(&extents, room)?;
+            room -= bytes;
+            admitted.push((admission, pieces, bytes));
+        }
+        let device = device_of(gpu.unwrap_or(Place::Host))?;
         if self.0.get(&device).is_none_or(|(known, _)| *known != pull.outbox) {
             let map = || vmm::Mapping::of_one(device, &handles.import(&pull.handle)?, OUTBOX_BYTES);
             self.0.insert(device, (pull.outbox, within(device, map).map_err(Error::declined)?));
         }
-        let runs = packing(Span::new(&pieces, bytes), self.0[&device].1.address(), Direction::Read);
-        // SAFETY: the pieces lie in the region, which stays while it is admitted, and fit the
+        let spans = admitted.iter().map(|(_, pieces, bytes)| Span::new(pieces, *bytes));
+        // SAFETY: the pieces lie in the regions, which stay while they are admitted, and fit the
         // outbox.
-        unsafe { CopyStream::take(device)?.copy(runs, bytes, Interconnect::Gpu, || Ok(()))? };
-        Ok(Reply::of(&()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::fd::{AsFd, OwnedFd};
-
-    use super::super::Nvlink;
-    use super::*;
-    use crate::{Batch, Engine, EngineConfig, Epoch, Piece};
-
-    /// Stands in for fabric handles within one process, where the host has none.
-    struct Descriptors(Mutex<Vec<OwnedFd>>);
-
-    impl Handles for Descriptors {
-        fn export(&self, memory: &Physical) -> Result<Vec<u8>> {
-            let mut exported = self.0.lock();
-            exported.push(memory.export_descriptor()?);
-            Ok(vec![exported.len() as u8 - 1])
-        }
-
-        fn import(&self, handle: &[u8]) -> Result<Physical> {
-            Physical::import_descriptor(self.0.lock()[handle[0] as usize].as_fd())
-        }
-    }
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU"]
-    fn between_hosts_writes_are_pulled_and_reads_confirmed() {
-        static HANDLES: Descriptors = Descriptors(Mutex::new(Vec::new()));
-        const BYTES: u64 = OUTBOX_BYTES + (8 << 20);
-        // An engine that allows only tcp has no same-host socket, so its peers look like other
-        // hosts.
-        let config = EngineConfig {
-            listen: "127.0.0.1:0".parse().ok(),
-            transports: Transport::Tcp.into(),
-            ..EngineConfig::default()
+        unsafe {
+            copy_packed(device, spans, self.0[&device].1.address(), Direction::Read, || Ok(()))?
         };
-        let engine = Engine::start_with(config, |transport| match transport {
-            Transport::Mnnvl => Ok(Box::new(Nvlink { transport, handles: &HANDLES })),
-            _ => Err("not under test".into()),
-        });
-        let engine = engine.unwrap();
-        let memory = Buffer::shareable(0, BYTES).unwrap();
-        let kind = (Place::Gpu(0), Sharing::Fabric);
-        let far =
-            engine.add(memory.address(), BYTES, kind, crate::fence::Backing::Borrowed).unwrap();
-        let [source, copy] = [(); 2].map(|()| engine.allocate_gpu(0, BYTES).unwrap());
-        let bytes: Vec<u8> = (0..BYTES).map(|at| (at % 251) as u8).collect();
-        source.write(0, &bytes).unwrap();
-
-        let pieces = [
-            Piece { local: 0, remote: BYTES - 777, length: 777 },
-            Piece { local: 777, remote: 0, length: BYTES - 777 },
-        ];
-        let (peer, deadline) =
-            (engine.peer(&engine.address().unwrap(), None), Instant::now() + 6 * RETENTION);
-        let epoch = Epoch { cluster: kvmesh_wire::ClusterId::mint(), shard: 0, term: 1, serial: 1 };
-        let write = Batch { epoch: Some(epoch), ..Batch::write(far.id(), &pieces, deadline) };
-        let read = Batch::read(far.id(), &pieces, deadline);
-        assert_eq!(peer.transfer_region(&source, &write).unwrap(), Transport::Mnnvl);
-        assert_eq!(peer.transfer_region(&copy, &read).unwrap(), Transport::Mnnvl);
-        let mut seen = vec![0; BYTES as usize];
-        far.read(0, &mut seen).unwrap();
-        assert!(seen == [&bytes[777..], &bytes[..777]].concat());
-        copy.read(0, &mut seen).unwrap();
-        assert!(seen == bytes);
-
-        assert!(engine.fence(epoch));
-        assert_eq!(peer.transfer_region(&source, &write).unwrap_err().kind(), ErrorKind::Fenced);
-        drop(far);
-        assert_eq!(peer.transfer_region(&copy, &read).unwrap_err().kind(), ErrorKind::Stale);
+        Ok(Reply::of(&()))
     }
 }

@@ -14,6 +14,9 @@ pub(super) enum GpuRequest {
     Handles(RegionId, Vec<u64>),
     /// Answered with nothing, once the bytes have landed.
     Pull(Pull),
+    /// The same for further regions, whose bytes follow in the outbox. It is sent only to a peer
+    /// whose offer says that it knows it.
+    PullMany(Pull, Vec<(RegionId, Extents)>),
 }
 
 /// The allocations that a region lies in, which can only be shared whole.
@@ -34,6 +37,8 @@ pub(super) struct Pull {
     /// Tells this outbox from the caller's others.
     pub outbox: u64,
     pub handle: Vec<u8>,
-    /// Offsets and lengths in the region.
-    pub extents: Vec<(u64, u64)>,
+    pub extents: Extents,
 }
+
+/// Offsets and lengths in a region.
+pub(super) type Extents = Vec<(u64, u64)>;

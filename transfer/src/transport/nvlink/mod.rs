@@ -2,6 +2,8 @@
 //! copies. They differ in how memory is shared: `nvlink` by CUDA IPC, `mnnvl` as VMM memory.
 
 mod cross_host;
+#[cfg(test)]
+mod cross_host_tests;
 mod message;
 #[cfg(test)]
 mod protocol_1_tests;
@@ -38,19 +40,28 @@ fn process_identity() -> Vec<u8> {
     codec::encode(&(NUMBER.get_or_init(crate::Incarnation::mint), std::process::id()))
 }
 
+/// Follows the process's identity in the offer of a release that answers `GpuRequest::PullMany`.
+/// Release 0.1.0 only compares an offer with its own identity.
+const PULLS_MANY: u8 = 1;
+
+fn pulls_many(offer: &[u8]) -> bool {
+    let decoded = codec::decode::<(crate::Incarnation, u32, u8)>(offer);
+    decoded.is_ok_and(|(.., features)| features & PULLS_MANY != 0)
+}
+
 impl Driver for Nvlink {
     fn offer(&self) -> Vec<u8> {
-        process_identity()
+        [process_identity(), vec![PULLS_MANY]].concat()
     }
 
     fn channel(&self, offer: &[u8], same_host: bool) -> Result<Box<dyn Channel>, String> {
         let (transport, handles) = (self.transport, self.handles);
         match (same_host, transport) {
             (true, _) => {
-                let same_process = offer == process_identity();
+                let same_process = offer == self.offer();
                 Ok(Box::new(SameHost::new(transport, handles, same_process)))
             }
-            (false, Transport::Mnnvl) => Ok(Box::new(CrossHost::new(handles))),
+            (false, Transport::Mnnvl) => Ok(Box::new(CrossHost::new(handles, pulls_many(offer)))),
             (false, _) => Err(ANOTHER_HOST.into()),
         }
     }
@@ -75,8 +86,24 @@ impl Service for GpuService {
             GpuRequest::Handles(region, offsets) => {
                 exporter.export(&caller.regions.entry(region)?.info, &offsets)
             }
-            GpuRequest::Pull(pull) => return puller.pull(caller, exporter.handles, pull),
+            GpuRequest::Pull(pull) => {
+                return puller.pull(caller, exporter.handles, pull, Vec::new());
+            }
+            GpuRequest::PullMany(pull, more) => {
+                return puller.pull(caller, exporter.handles, pull, more);
+            }
         };
         reply.map_err(|error| Refusal::Declined(format!("the peer cannot share it: {error}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_of_the_first_release_is_not_asked_to_pull_into_several_regions() {
+        assert!(!pulls_many(&process_identity()));
+        assert!(pulls_many(&Nvlink::new(Transport::Mnnvl).offer()));
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::share::{self, Handles, Import, between_gpus, copy};
-use crate::transport::mapped::{Imports, with_permit};
+use crate::transport::mapped::{Imports, with_permits};
 use crate::transport::{Channel, Context, Job};
 use crate::types::{Place, Sharing};
 use crate::{RegionId, RegionInfo, Result, Transport};
@@ -20,10 +22,10 @@ impl SameHost {
         Self { transport, handles, same_process, imports: Imports::new() }
     }
 
-    fn import(&self, context: &dyn Context, job: &Job) -> Result<Arc<Import>> {
-        let import =
-            || share::import(context, job, self.transport, self.handles, self.same_process);
-        self.imports.get(context, (job.region.id, job.place), job, import)
+    fn import(&self, context: &dyn Context, job: &Job) -> Result<SmallVec<[Arc<Import>; 1]>> {
+        let Self { transport, handles, same_process, .. } = *self;
+        let import = |it: &_| share::import(context, job, it, transport, handles, same_process);
+        self.imports.all(context, job, |region| (region, job.place), import)
     }
 }
 
@@ -42,11 +44,10 @@ impl Channel for SameHost {
     }
 
     unsafe fn transfer(&self, context: &dyn Context, job: &Job) -> Result<()> {
-        let import = self.import(context, job)?;
-        with_permit(context, job, |permit| {
-            // SAFETY: guaranteed by the caller. The permit keeps the peer from freeing the region.
-            permit.in_rounds(|proceed| unsafe { copy(job, &import, proceed) })
-        })
+        let imports = self.import(context, job)?;
+        // SAFETY: guaranteed by the caller. The permits keep the peer from freeing the regions.
+        let copy = |proceed: &dyn Fn() -> Result<()>| unsafe { copy(job, &imports, proceed) };
+        with_permits(context, job, |_| None, |permits| permits.in_rounds(copy))
     }
 
     fn maintain(&self, context: &dyn Context) {

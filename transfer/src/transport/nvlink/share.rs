@@ -1,13 +1,13 @@
 //! Exporting a GPU region at one end of a connection, and importing and copying it at the other.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use super::message::{GpuRequest, Layout};
 use crate::gpu::device::{self, within};
 use crate::gpu::topology::{self, Visible};
 use crate::gpu::vmm::Physical;
 use crate::gpu::{CopyStream, Interconnect, ipc, vmm};
-use crate::sys::memcpy::Run;
 use crate::sys::socket::MAX_DESCRIPTORS;
 use crate::transport::{Context, Job, Reply};
 use crate::types::{Place, Sharing, check_inside};
@@ -80,15 +80,16 @@ pub(super) struct Import {
     _vmm: Option<vmm::Mapping>,
 }
 
-/// Maps the job's region for the job's device. If the driver will not, the job is declined.
+/// Maps `region` for the job's device. If the driver will not, the job is declined.
 pub(super) fn import(
     context: &dyn Context,
     job: &Job,
+    region: &RegionInfo,
     transport: Transport,
     handles: &dyn Handles,
     same_process: bool,
 ) -> Result<Import> {
-    let (region, device) = (job.region, device_of(job.place)?);
+    let device = device_of(job.place)?;
     let ask_handles = |offsets: Vec<u64>| {
         context.call::<Vec<Vec<u8>>>(
             transport,
@@ -105,11 +106,11 @@ pub(super) fn import(
     let imported = within(device, || {
         // For a GPU that this process cannot see, peer access cannot be queried, so just try the
         // import.
-        if let Some(far) = Visible::find(gpu)? {
-            topology::connect(&Visible, device, far)?;
-        }
+        let far = Visible::find(gpu)?.unwrap_or(device);
+        topology::check_access(&Visible, device, far)?;
         if region.sharing == Sharing::CudaIpc {
             if same_process {
+                topology::enable_access(&Visible, device, far)?;
                 // The driver does not let a process import its own handles.
                 return Ok(Import { base: region.address, _ipc: None, _vmm: None });
             }
@@ -163,13 +164,14 @@ pub(super) fn device_of(place: Place) -> Result<u32> {
 }
 
 /// # Safety
-/// As for `Channel::transfer`, with `import` the job's region as its device sees it.
+/// As for `Channel::transfer`, with `imports` the job's regions as its device sees them.
 pub(super) unsafe fn copy(
     job: &Job,
-    import: &Import,
+    imports: &[Arc<Import>],
     proceed: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    let runs = job.pieces.iter().map(|piece| Run::of(*piece, import.base, job.direction));
+    let runs =
+        job.parts.iter().zip(imports).flat_map(|(part, it)| part.runs(it.base, job.direction));
     // SAFETY: guaranteed by the caller.
     unsafe {
         CopyStream::take(device_of(job.place)?)?.copy(runs, job.bytes, Interconnect::Gpu, proceed)

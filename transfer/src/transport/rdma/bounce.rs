@@ -1,12 +1,10 @@
 //! Bounce buffers: registered host memory through which unregistered memory is copied, one chain
 //! per slot.
 
-use std::sync::Arc;
-
 use super::chain::{CHAIN_BYTES, Slice};
-use super::ports::{Port, distances};
+use super::ports::Port;
 use super::registration::{RegisteredRange, location_of_gpu};
-use super::topology::{Distance, Location};
+use super::topology::Location;
 use super::verbs::Permission;
 use crate::sys::memcpy::{self, Run};
 use crate::sys::memfd::SharedMemory;
@@ -18,11 +16,10 @@ pub(super) const SLOTS: usize = 4;
 
 pub(super) struct BounceBuffer {
     // Fields drop in order.
+    /// Its distances are those of the memory that it serves.
     pub range: RegisteredRange,
     /// Where the memory that it serves is.
     pub place: Place,
-    /// From that memory to each port.
-    pub distances: Arc<[Distance]>,
     _memory: Box<dyn Send + Sync>,
 }
 
@@ -40,9 +37,10 @@ impl BounceBuffer {
             }
         };
         // SAFETY: the memory is dropped after its registration.
-        let range =
-            unsafe { RegisteredRange::new(ports, start, bytes, Place::Host, Permission::Local) };
-        Ok(Self { range, place, distances: distances(ports, &location), _memory: memory })
+        let range = unsafe {
+            RegisteredRange::new(ports, start, bytes, Place::Host, &location, Permission::Local)
+        };
+        Ok(Self { range, place, _memory: memory })
     }
 
     /// Packs `slices` into `slot` for a write, or unpacks them from it after a read.
@@ -50,9 +48,14 @@ impl BounceBuffer {
     /// # Safety
     /// `slices` are one chain's, in `self.place` and valid for `direction`, and no NIC is using the
     /// slot.
-    pub unsafe fn copy(&self, slot: usize, slices: &[Slice], direction: Direction) -> Result<()> {
+    pub unsafe fn copy<'a>(
+        &self,
+        slot: usize,
+        slices: impl Iterator<Item = &'a Slice>,
+        direction: Direction,
+    ) -> Result<()> {
         let base = self.range.start + (slot * CHAIN_BYTES) as u64;
-        let runs = slices.iter().scan(0, |packed, slice| {
+        let runs = slices.scan(0, |packed, slice| {
             let piece =
                 Piece { local: slice.address, remote: *packed, length: slice.length as u64 };
             *packed += piece.length;

@@ -10,7 +10,7 @@ use super::verbs::{Key, Sge, WorkRequest};
 /// A chain is a list of work requests that is posted at once, with one signalled completion. It is
 /// the unit of striping, staging and resending. This size takes 10 µs at 400 Gb/s.
 pub(super) const CHAIN_BYTES: usize = 512 << 10;
-const CHAIN_REQUESTS: u32 = 64;
+pub(super) const CHAIN_REQUESTS: u32 = 64;
 const CHAINS_IN_FLIGHT: u32 = 8;
 
 /// The keys of memory that is registered in equal chunks.
@@ -30,11 +30,12 @@ impl Keys {
     }
 }
 
-/// A non-empty run of bytes to move. `buffer` indexes the job's registered ranges, `address` is
-/// local, and `offset` is in the peer's region.
+/// A non-empty run of bytes to move. `buffer` indexes the job's registered ranges and `region` its
+/// remote regions. `address` is local, and `offset` is in that region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Slice {
-    pub buffer: usize,
+    pub buffer: u32,
+    pub region: u32,
     pub address: u64,
     pub offset: u64,
     pub length: usize,
@@ -43,6 +44,7 @@ pub(super) struct Slice {
 #[derive(Debug, Default)]
 pub(super) struct Chain {
     pub slices: Vec<Slice>,
+    pub bytes: usize,
     pub requests: Vec<WorkRequest>,
     pub sges: Vec<Sge>,
 }
@@ -58,7 +60,15 @@ impl Negotiated {
 }
 
 impl Chain {
-    /// Takes one chain from the front of `todo`, merging slices that are adjacent at the peer into
+    /// Keeps its allocations for the next chain.
+    pub fn clear(&mut self) {
+        self.slices.clear();
+        self.requests.clear();
+        self.sges.clear();
+        self.bytes = 0;
+    }
+
+    /// Fills an empty chain from the front of `todo`, merging slices that are adjacent at the peer into
     /// one request. `local` gives a slice's local key, and is passed the bytes in the chain so far.
     /// Returns `None` if a slice has no key.
     ///
@@ -66,29 +76,29 @@ impl Chain {
     /// ends with a read of its last byte into `sink`: PCIe ordering makes that read wait until the
     /// writes have reached memory.
     pub fn cut(
+        &mut self,
         todo: &mut VecDeque<Slice>,
         write: bool,
         negotiated: &Negotiated,
         sink: Key,
         local: impl Fn(&Slice, usize) -> Option<(Key, u64)>,
-        remote: &Keys,
-    ) -> Option<Self> {
+        remote: impl Fn(&Slice) -> Option<(Key, u64)>,
+    ) -> Option<()> {
         let most_requests = (negotiated.requests_per_chain() - u32::from(write)) as usize;
         let most_sges = if write { negotiated.write_sges } else { negotiated.read_sges } as usize;
         let message_bytes = negotiated.message_bytes as usize;
-        let mut chain = Self::default();
         let (mut chain_bytes, mut request_bytes) = (0, 0);
         let mut remote_end = None;
         while let Some(slice) = todo.front_mut().filter(|_| chain_bytes < CHAIN_BYTES) {
             let ((ours, our_room), (theirs, their_room)) =
-                (local(slice, chain_bytes)?, remote.at(slice.offset)?);
+                (local(slice, chain_bytes)?, remote(slice)?);
             let room = our_room.min(their_room) as usize;
             let length = slice.length.min(room).min(message_bytes).min(CHAIN_BYTES - chain_bytes);
 
             let adjoins = remote_end == Some(theirs) && request_bytes + length <= message_bytes;
-            let is_full = chain.requests.len() == most_requests;
+            let is_full = self.requests.len() == most_requests;
             let sge = Sge { addr: ours.address, length: length as u32, lkey: ours.key };
-            match (chain.requests.last_mut().filter(|_| adjoins), chain.sges.last_mut()) {
+            match (self.requests.last_mut().filter(|_| adjoins), self.sges.last_mut()) {
                 (Some(_), Some(last))
                     if last.lkey == sge.lkey && last.addr + u64::from(last.length) == sge.addr =>
                 {
@@ -96,15 +106,15 @@ impl Chain {
                 }
                 (Some(request), _) if request.sges.len() < most_sges => {
                     request.sges.end += 1;
-                    chain.sges.push(sge);
+                    self.sges.push(sge);
                 }
                 _ if is_full => break,
                 _ => {
-                    chain.push(write, sge, theirs);
+                    self.push(write, sge, theirs);
                     request_bytes = 0;
                 }
             }
-            chain.slices.push(Slice { length, ..*slice });
+            self.slices.push(Slice { length, ..*slice });
             request_bytes += length;
             chain_bytes += length;
             remote_end =
@@ -119,9 +129,10 @@ impl Chain {
         }
         if let Some(end) = remote_end.filter(|_| write) {
             let last_byte = Key { address: end.address.wrapping_sub(1), ..end };
-            chain.push(false, Sge { addr: sink.address, length: 1, lkey: sink.key }, last_byte);
+            self.push(false, Sge { addr: sink.address, length: 1, lkey: sink.key }, last_byte);
         }
-        Some(chain)
+        self.bytes = chain_bytes;
+        Some(())
     }
 
     /// Adds a request with one local piece.
@@ -151,7 +162,7 @@ mod tests {
     }
 
     fn slice(address: usize, offset: usize, length: usize) -> Slice {
-        Slice { buffer: 0, address: address as u64, offset: offset as u64, length }
+        Slice { buffer: 0, region: 0, address: address as u64, offset: offset as u64, length }
     }
 
     fn chains(
@@ -164,8 +175,9 @@ mod tests {
         let mut todo = VecDeque::from(slices.to_vec());
         let mut next = || {
             let local = |slice: &Slice, _| ours.at(slice.address);
-            let chain = Chain::cut(&mut todo, write, negotiated, SINK, local, &theirs);
-            chain.filter(|chain| !chain.slices.is_empty())
+            let mut chain = Chain::default();
+            chain.cut(&mut todo, write, negotiated, SINK, local, |it| theirs.at(it.offset))?;
+            (chain.bytes > 0).then_some(chain)
         };
         std::iter::from_fn(&mut next).collect()
     }
@@ -182,7 +194,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let limits = Limits {
                 requests: random.u32(2..100),
-                write_sges: random.u32(1..5),
+                write_sges: random.u32(1..20),
                 read_sges: random.u32(1..3),
                 message_bytes: random.u32(500..50_000),
                 ..LARGE
@@ -236,7 +248,7 @@ mod tests {
         let negotiated = Negotiated::between(&LARGE, &LARGE).unwrap();
         let pages: Vec<_> = (0..16).map(|page| slice(page << 16, page << 15, 1 << 15)).collect();
         let chains = chains(&pages, false, &negotiated, [MEMORY_BYTES; 2]);
-        assert_eq!(chains.iter().map(|chain| chain.requests.len()).collect::<Vec<_>>(), [4]);
+        assert_eq!(chains.iter().map(|chain| chain.requests.len()).collect::<Vec<_>>(), [1]);
     }
 
     #[test]

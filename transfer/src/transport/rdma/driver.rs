@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use kvmesh_wire::codec;
 
+use super::host::locked_memory_limit;
 use super::initiator::Initiator;
 use super::nics::Nics;
-use super::options::Options;
-use super::ports::{self, Port};
-use super::registration::RegisteredRange;
+use super::options::{Options, Pairing};
+use super::ports;
+use super::registration::{RegisteredRange, locate};
 use super::stripe;
 use super::target::Target;
 use super::topology::{Network, possible_rails};
 use super::verbs::Permission;
 use crate::transport::{Caller, Channel, Context, Driver, Job, Preparation, Service, Started};
-use crate::types::{Deadline, Place};
+use crate::types::Place;
 use crate::{RegionInfo, Result};
 
 /// The most ports that an engine uses, or accepts in a peer's offer.
@@ -35,10 +36,10 @@ pub(crate) fn start(devices: Option<&str>) -> Started {
             .map_or("this host has no RDMA device".into(), |it| it.to_string()));
     }
     ports.truncate(MAX_PORTS);
-    Ok(Box::new(Rdma(Arc::new(Nics::new(ports, options.traffic_class)))))
+    Ok(Box::new(Rdma(Arc::new(Nics::new(ports, options, Box::new(locate))))))
 }
 
-struct Rdma(Arc<Nics>);
+pub(super) struct Rdma(pub Arc<Nics>);
 
 impl Driver for Rdma {
     fn offer(&self) -> Vec<u8> {
@@ -54,26 +55,29 @@ impl Driver for Rdma {
                 return Err(format!("no RDMA port of {side} is up; run `kvmesh doctor` there"));
             }
         }
-        let rails = possible_rails(&ours, &theirs);
+        let mut rails = possible_rails(&ours, &theirs);
+        rails.retain(|rail| !rail.is_crossed || self.0.options.pairing != Pairing::SameRail);
         if rails.is_empty() {
             return Err("one host has only InfiniBand and the other only RoCE".into());
         }
-        Ok(Box::new(Initiator::new(self.0.clone(), rails, theirs.len())))
+        Ok(Box::new(Initiator::new(self.0.clone(), rails, theirs)))
     }
 
     fn service(&self, caller: Caller) -> Option<Box<dyn Service>> {
         Some(Box::new(Target::new(self.0.clone(), caller)))
     }
 
-    /// Registers nothing yet, so that memory which never crosses a NIC is never page-locked.
     fn prepare(&self, address: u64, length: u64, place: Place) -> Result<Option<Preparation>> {
         // SAFETY: the engine's caller keeps the memory until the preparation is dropped.
-        let range = unsafe {
-            RegisteredRange::new(&self.0.ports, address, length, place, Permission::Local)
-        };
-        let prepared = PreparedRange { nics: self.0.clone(), range: Arc::new(range) };
+        let range = unsafe { self.0.new_range(address, length, place, Permission::Local) };
+        let prepared = PreparedRange { nics: self.0.clone(), range };
         self.0.registry.write().prepared.insert(prepared.key(), prepared.range.clone());
         Ok(Some(Box::new(prepared)))
+    }
+
+    fn pin(&self, address: u64, length: u64) {
+        let range = self.0.registry.read().find(address, length).cloned();
+        range.inspect(|range| self.0.register_nearest(range));
     }
 
     /// Registers with the nearest ports now: a peer's first call should not wait for that, and a
@@ -81,18 +85,15 @@ impl Driver for Rdma {
     fn expose(&self, region: &RegionInfo) {
         let RegionInfo { id, address, length, place, .. } = *region;
         // SAFETY: a region's memory is kept, and is its peers' to write, until `retire`.
-        let range = unsafe {
-            RegisteredRange::new(&self.0.ports, address, length, place, Permission::Peers)
-        };
-        let up = self.0.ports.iter().zip(range.distances.iter());
-        let up: Vec<_> = up.filter(|(port, _)| port.is_active()).collect();
-        let least = up.iter().map(|(_, distance)| *distance).min();
-        let mut nearest = up.iter().filter(|(_, distance)| Some(*distance) == least);
-        let register = |port: &Port| range.keys(&port.device, &Deadline::default()).map(drop);
-        if let Err(error) = nearest.try_for_each(|(port, _)| register(port)) {
-            tracing::warn!("RDMA: {error}");
+        let range = unsafe { self.0.new_range(address, length, place, Permission::Peers) };
+        self.0.register_nearest(&range);
+        // The other ports serve failover and isolated rails. Each counts against a limit on locked
+        // memory, so with one they wait until a peer asks.
+        if place == Place::Host && locked_memory_limit().is_none() {
+            let up = (0..self.0.ports.len()).filter(|&port| self.0.ports[port].is_active());
+            up.for_each(|port| drop(self.0.keys_if_ready(&range, port)));
         }
-        let (range, mut registry) = (Arc::new(range), self.0.registry.write());
+        let mut registry = self.0.registry.write();
         registry.regions_by_start.insert(address, range.clone());
         registry.regions.insert(id, range);
     }
@@ -111,7 +112,7 @@ impl Driver for Rdma {
     }
 
     fn close(&self) {
-        self.0.free_bounces();
+        self.0.close();
     }
 }
 

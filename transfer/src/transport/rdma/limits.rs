@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-const WANTED_READ_DEPTH: u32 = 16;
+pub(super) const WANTED_READ_DEPTH: u32 = 16;
 const WANTED_REQUESTS: u32 = 512;
-const WANTED_SGES: u32 = 4;
+/// With this many, the outstanding reads of 4 KiB pages from one extent cover 1 MiB.
+pub(super) const WANTED_SGES: u32 = 16;
 
 /// The MTUs that verbs knows, in the order of their codes from 1.
 pub(super) const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];

@@ -10,17 +10,25 @@ mod host;
 mod report;
 
 #[cfg(feature = "rdma")]
+mod backlog;
+#[cfg(feature = "rdma")]
 mod backoff;
 #[cfg(feature = "rdma")]
 mod bounce;
 #[cfg(feature = "rdma")]
 mod chain;
 #[cfg(feature = "rdma")]
+mod crossing;
+#[cfg(feature = "rdma")]
 mod driver;
 #[cfg(feature = "rdma")]
 mod fault;
 #[cfg(feature = "rdma")]
+mod gpudirect;
+#[cfg(feature = "rdma")]
 mod initiator;
+#[cfg(feature = "rdma")]
+mod lanes;
 #[cfg(feature = "rdma")]
 mod limits;
 #[cfg(feature = "rdma")]
@@ -36,15 +44,23 @@ mod protocol_1_tests;
 #[cfg(feature = "rdma")]
 mod rails;
 #[cfg(feature = "rdma")]
+mod registrar;
+#[cfg(feature = "rdma")]
 mod registration;
+#[cfg(feature = "rdma")]
+mod remote;
 #[cfg(feature = "rdma")]
 mod stripe;
 #[cfg(feature = "rdma")]
 mod target;
+#[cfg(all(test, feature = "rdma"))]
+mod tests;
 #[cfg(feature = "rdma")]
 mod topology;
 #[cfg(feature = "rdma")]
 mod verbs;
+#[cfg(feature = "rdma")]
+mod width;
 
 #[cfg(feature = "rdma")]
 pub(crate) use driver::start;

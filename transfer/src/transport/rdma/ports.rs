@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::host::kernel_devices;
 use super::options::Options;
 use super::topology::{Distance, Location, Network};
-use super::verbs::{Device, Key, MemoryRegion, Permission, PortState, Source};
+use super::verbs::{Device, Key, MemoryRegion, Permission, PortState, Route, Source};
 use super::{Gid, fault};
 use crate::{Error, Result};
 
@@ -27,12 +27,14 @@ pub(super) struct Port {
 /// A port that can send now.
 pub(super) struct Ready {
     pub state: PortState,
-    pub gid: Gid,
-    /// The GID to put in packets, if they need one.
-    pub route_from: Option<u8>,
+    pub route: Route,
 }
 
 impl Port {
+    pub fn new(device: Arc<Device>, number: u8, location: Location, options: &Options) -> Self {
+        Self { device, number, scratch: Mutex::default(), location, gid_index: options.gid_index }
+    }
+
     pub fn name(&self) -> String {
         format!("{}:{}", self.device.name, self.number)
     }
@@ -51,8 +53,8 @@ impl Port {
             return Err(unusable(format!("it is down; check its cable and {suspect}")));
         }
         let (gid, _) = Gid::choose(&state.gids, self.gid_index).map_err(unusable)?;
-        let route_from = if state.infiniband { self.gid_index } else { Some(gid.index) };
-        Ok(Ready { state, gid, route_from })
+        let needs_grh = !state.infiniband || state.requires_grh || self.gid_index.is_some();
+        Ok(Ready { state, route: Route { gid, needs_grh } })
     }
 
     /// The local and remote keys of the [`Scratch`] page.
@@ -68,7 +70,7 @@ impl Port {
     pub fn network(&self) -> Network {
         Network {
             infiniband: self.device.port(self.number).is_ok_and(|state| state.infiniband),
-            gid: self.ready().ok().map(|ready| ready.gid.address),
+            gid: self.ready().ok().map(|ready| ready.route.gid.address),
         }
     }
 }
@@ -87,7 +89,11 @@ pub(super) fn open(options: &Options) -> (Vec<Port>, Vec<Error>) {
         options.devices.is_empty() || named.any(|entry| entry.split(':').next() == Some(name))
     };
     let (mut ports, mut faults) = (Vec::new(), Vec::new());
-    let opened = if present.is_empty() { Ok(Vec::new()) } else { Device::open_all(selected) };
+    let opened = if present.is_empty() {
+        Ok(Vec::new())
+    } else {
+        Device::open_all(selected, options.relaxed_ordering)
+    };
     for device in opened.unwrap_or_else(|fault| vec![Err(fault)]) {
         match device {
             Ok(device) => ports.extend(ports_of(&device, options)),
@@ -128,13 +134,7 @@ fn names(entry: &str, port: &Port) -> bool {
 fn ports_of(device: &Arc<Device>, options: &Options) -> Vec<Port> {
     let directory = Path::new("/sys/class/infiniband").join(&device.name).join("device");
     let location = Location::of_device(&directory);
-    let port = |number| Port {
-        device: device.clone(),
-        number,
-        scratch: Mutex::default(),
-        location: location.clone(),
-        gid_index: options.gid_index,
-    };
+    let port = |number| Port::new(device.clone(), number, location.clone(), options);
     let selected = |port: &Port| {
         options.devices.is_empty() || options.devices.iter().any(|entry| names(entry, port))
     };

@@ -3,7 +3,7 @@
 use kvmesh_fixtures::Fixtures;
 
 use super::chain::Keys;
-use super::message::{Accepted, RdmaRequest};
+use super::message::{Accepted, KeysIfReady, RdmaRequest};
 use super::topology::{Distance, Network};
 
 #[test]
@@ -14,5 +14,6 @@ fn messages_keep_the_bytes_of_protocol_1() {
         .check::<Accepted>("Accepted")
         .check::<Keys>("Keys")
         .check::<Distance>("Distance")
+        .check::<KeysIfReady>("KeysIfReady")
         .finish();
 }

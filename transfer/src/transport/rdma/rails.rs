@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use super::topology::{Distance, Rail, nearest_rails};
 use crate::Error;
 
-/// A job has exclusive use of its connections, so this many jobs can use a rail at once.
-const CONNECTIONS_PER_RAIL: usize = 16;
+/// A job has exclusive use of its connections. It takes further ones on a rail only while fewer than
+/// half of these are in use, so at least 16 jobs can use a rail at once.
+const CONNECTIONS_PER_RAIL: usize = 32;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
 
@@ -24,7 +25,7 @@ struct State<C> {
     idle: Vec<C>,
     /// Idle connections, and those checked out.
     open: usize,
-    connecting: bool,
+    connecting: usize,
     down: Option<Down>,
 }
 
@@ -40,6 +41,8 @@ pub(super) struct Demand<'a> {
     pub local: &'a [Distance],
     pub remote: &'a [Distance],
     pub allowed: &'a dyn Fn(Rail) -> bool,
+    /// Whether to use crossed rails only if no other is left.
+    pub avoid_crossed: bool,
     /// When the job began, if it has no other transport. Rather than fail, it then ignores the
     /// backoff of rails that went down before that.
     pub no_fallback_since: Option<Instant>,
@@ -55,8 +58,12 @@ pub(super) struct Selection {
 
 impl<C> Rails<C> {
     pub fn new(rails: Vec<Rail>) -> Self {
-        let state = |rail| State { rail, idle: Vec::new(), open: 0, connecting: false, down: None };
+        let state = |rail| State { rail, idle: Vec::new(), open: 0, connecting: 0, down: None };
         Self { states: rails.into_iter().map(state).collect(), first_error: None }
+    }
+
+    pub fn has(&self, rail: Rail) -> bool {
+        self.states.iter().any(|state| state.rail == rail)
     }
 
     pub fn plan(&self, now: Instant, demand: &Demand) -> Selection {
@@ -66,7 +73,10 @@ impl<C> Rails<C> {
         states.sort_by_key(|state| state.open == 0 || state.down.is_some());
         let nearest = |may_retry: &dyn Fn(&Down) -> bool| {
             let kept = states.iter().filter(|state| state.down.as_ref().is_none_or(may_retry));
-            nearest_rails(kept.map(|state| state.rail), demand.local, demand.remote)
+            let rails = kept.map(|state| state.rail);
+            let avoid_crossed = demand.avoid_crossed && rails.clone().any(|rail| !rail.is_crossed);
+            let rails = rails.filter(move |rail| !(avoid_crossed && rail.is_crossed));
+            nearest_rails(rails, demand.local, demand.remote)
         };
         let mut usable = nearest(&|_| false);
         if states.iter().all(|state| state.down.is_none()) {
@@ -88,6 +98,12 @@ impl<C> Rails<C> {
         idle.iter().rposition(fits).map(|at| idle.remove(at))
     }
 
+    /// Whether a job that has a connection on `rail` may take another.
+    pub fn has_spare_room(&mut self, rail: Rail) -> bool {
+        let state = self.state(rail);
+        state.open - state.idle.len() < CONNECTIONS_PER_RAIL / 2
+    }
+
     /// Returns a checked-out connection, or `None` if it was destroyed.
     pub fn check_in(&mut self, rail: Rail, connection: Option<C>) {
         let state = self.state(rail);
@@ -98,23 +114,25 @@ impl<C> Rails<C> {
     }
 
     /// Whether the caller should now make a connection. If so, it reports to
-    /// [`Self::end_connecting`]. The longest unused connection makes room if need be.
-    pub fn begin_connecting(&mut self, rail: Rail) -> bool {
+    /// [`Self::end_connecting`]. The longest unused connection makes room if need be. An urgent
+    /// caller does not wait for one that is being made, whose probe may outlast its deadline.
+    pub fn begin_connecting(&mut self, rail: Rail, is_urgent: bool) -> bool {
         let state = self.state(rail);
-        if state.connecting || state.open - state.idle.len() >= CONNECTIONS_PER_RAIL {
+        let taken = state.open + state.connecting;
+        if state.connecting > 0 && !is_urgent || taken - state.idle.len() >= CONNECTIONS_PER_RAIL {
             return false;
         }
-        if state.open == CONNECTIONS_PER_RAIL {
+        if taken == CONNECTIONS_PER_RAIL {
             state.idle.remove(0);
             state.open -= 1;
         }
-        state.connecting = true;
+        state.connecting += 1;
         true
     }
 
     /// Returns true if this brought a rail back up.
     pub fn end_connecting(&mut self, rail: Rail, connection: Option<C>) -> bool {
-        self.state(rail).connecting = false;
+        self.state(rail).connecting -= 1;
         let Some(connection) = connection else { return false };
         self.first_error = None;
         let state = self.state(rail);
@@ -152,19 +170,30 @@ impl<C> Rails<C> {
 mod tests {
     use super::*;
 
-    const A: Rail = Rail { local: 0, remote: 0 };
-    const B: Rail = Rail { local: 1, remote: 1 };
-    const CROSSED: [Rail; 2] = [Rail { local: 0, remote: 1 }, Rail { local: 1, remote: 0 }];
+    const A: Rail = Rail { local: 0, remote: 0, is_crossed: false };
+    const B: Rail = Rail { local: 1, remote: 1, is_crossed: false };
+    const CROSSED: [Rail; 2] = [
+        Rail { local: 0, remote: 1, is_crossed: true },
+        Rail { local: 1, remote: 0, is_crossed: true },
+    ];
 
     fn plan(rails: &Rails<u8>, now: Instant, no_fallback_since: Option<Instant>) -> [Vec<Rail>; 2] {
         let far = &[Distance::Far; 2];
-        let plan = rails
-            .plan(now, &Demand { local: far, remote: far, allowed: &|_| true, no_fallback_since });
+        let plan = rails.plan(
+            now,
+            &Demand {
+                local: far,
+                remote: far,
+                allowed: &|_| true,
+                avoid_crossed: false,
+                no_fallback_since,
+            },
+        );
         [plan.usable, plan.retry]
     }
 
     fn connect(rails: &mut Rails<u8>, rail: Rail, connection: u8) -> bool {
-        assert!(rails.begin_connecting(rail));
+        assert!(rails.begin_connecting(rail, false));
         rails.end_connecting(rail, Some(connection))
     }
 
@@ -207,8 +236,8 @@ mod tests {
             std::iter::from_fn(|| rails.check_out(A, |_| true)).count(),
             CONNECTIONS_PER_RAIL
         );
-        assert!(!rails.begin_connecting(A));
+        assert!(!rails.begin_connecting(A, true) && !rails.has_spare_room(A));
         rails.check_in(A, None);
-        assert!(rails.begin_connecting(A));
+        assert!(rails.begin_connecting(A, true) && !rails.begin_connecting(A, true));
     }
 }

@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kvmesh_wire::{RegionId, Size};
@@ -31,16 +32,19 @@ pub(super) const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// address.
 const MAX_NESTING: usize = 16;
 
-/// A range of memory, registered with each device when that first needs it.
+/// A range of memory, and its registration with each device.
 pub(super) struct RegisteredRange {
     pub start: u64,
     pub length: u64,
+    pub place: Place,
     /// From each port.
     pub distances: Arc<[Distance]>,
-    place: Place,
+    /// The least of those, among the ports that were up when it was made.
+    pub least_distance: Distance,
     access: Permission,
-    /// By device name. `None` once released.
-    devices: Mutex<Option<HashMap<String, Registration>>>,
+    /// By device index. Each has its own lock, so that devices register in parallel.
+    devices: Vec<Registration>,
+    is_released: AtomicBool,
 }
 
 /// A range's lkeys and rkeys on one device. They do not keep it registered: once it is released, a
@@ -53,9 +57,11 @@ pub(super) struct KeyPair {
 
 #[derive(Default)]
 struct Registration {
-    chunks: Vec<MemoryRegion>,
-    keys: Option<KeyPair>,
-    failed: Option<(Instant, Error)>,
+    /// Locked while a chunk is being registered.
+    chunks: Mutex<Vec<MemoryRegion>>,
+    keys: OnceLock<KeyPair>,
+    failed: Mutex<Option<(Instant, Error)>>,
+    is_queued: AtomicBool,
 }
 
 impl RegisteredRange {
@@ -67,53 +73,71 @@ impl RegisteredRange {
         start: u64,
         length: u64,
         place: Place,
+        location: &Location,
         access: Permission,
     ) -> Self {
-        let location = match place {
-            Place::Host => Location::of_host_memory(start, length),
-            Place::Gpu(device) => location_of_gpu(device),
-        };
-        let (distances, devices) = (distances(ports, &location), Mutex::new(Some(HashMap::new())));
-        Self { start, length, distances, place, access, devices }
+        let distances = distances(ports, location);
+        let up = ports.iter().zip(distances.iter()).filter(|(port, _)| port.is_active());
+        let least_distance = up.map(|(_, distance)| *distance).min().unwrap_or(Distance::Far);
+        let count = ports.iter().map(|port| port.device.index + 1).max().unwrap_or(0);
+        let devices = (0..count).map(|_| Registration::default()).collect();
+        let is_released = AtomicBool::new(false);
+        Self { start, length, place, distances, least_distance, access, devices, is_released }
     }
 
     pub fn holds(&self, address: u64, length: u64) -> bool {
         address >= self.start && address + length <= self.start + self.length
     }
 
+    pub fn is_released(&self) -> bool {
+        self.is_released.load(Ordering::SeqCst)
+    }
+
+    /// The keys if it is registered, or the error if that has failed lately. It never waits.
+    pub fn keys_now(&self, device: &Device) -> Result<Option<KeyPair>> {
+        if self.is_released() {
+            return Err(Error::declined("the memory was released"));
+        }
+        let registration = &self.devices[device.index];
+        if let Some(keys) = registration.keys.get() {
+            return Ok(Some(keys.clone()));
+        }
+        match &*registration.failed.lock() {
+            Some((at, error)) if at.elapsed() < RETRY_AFTER => Err(error.clone()),
+            _ => Ok(None),
+        }
+    }
+
     /// Registers the range if need be. What was done before a timeout is kept for the next call.
     pub fn keys(&self, device: &Arc<Device>, deadline: &Deadline) -> Result<KeyPair> {
+        let mut keys = self.keys_now(device)?;
         loop {
-            if let Some(keys) = self.advance(device, deadline)? {
+            if let Some(keys) = keys {
                 return Ok(keys);
             }
-            // This may run the caller's code, which may be waiting to release the range, so the
-            // lock is not held here.
-            deadline.note_progress();
+            // This may run the caller's code, which may be waiting to release the range, so no lock
+            // is held here.
             deadline.check()?;
+            keys = self.advance(device, deadline)?;
+            deadline.note_progress();
         }
     }
 
     /// Registers at most one more chunk, and returns the keys once there are all.
-    fn advance(&self, device: &Arc<Device>, deadline: &Deadline) -> Result<Option<KeyPair>> {
-        let mut devices = deadline.lock_local(&self.devices)?;
-        let devices = devices.as_mut().ok_or_else(|| Error::declined("the memory was released"))?;
-        if let Some(keys) = devices.get(&device.name).and_then(|known| known.keys.clone()) {
+    pub fn advance(&self, device: &Arc<Device>, deadline: &Deadline) -> Result<Option<KeyPair>> {
+        let registration = &self.devices[device.index];
+        let mut chunks = deadline.lock_local(&registration.chunks)?;
+        // Under the lock, so that no chunk is added after a release.
+        if let Some(keys) = self.keys_now(device)? {
             return Ok(Some(keys));
         }
-        let registration = devices.entry(device.name.clone()).or_default();
-        if let Some((at, error)) = &registration.failed
-            && at.elapsed() < RETRY_AFTER
-        {
-            return Err(error.clone());
-        }
         let chunk_bytes = chunk_bytes(device.max_region_bytes());
-        let offset = registration.chunks.len() as u64 * chunk_bytes;
+        let offset = chunks.len() as u64 * chunk_bytes;
         match self.register(device, offset, chunk_bytes.min(self.length - offset)) {
-            Ok(chunk) => registration.chunks.push(chunk),
+            Ok(chunk) => chunks.push(chunk),
             Err(error) => {
-                registration.chunks.clear();
-                registration.failed = Some((Instant::now(), error.clone()));
+                chunks.clear();
+                self.fail(device, &error);
                 return Err(error);
             }
         }
@@ -121,16 +145,29 @@ impl RegisteredRange {
             return Ok(None);
         }
         let keys = |side: fn(&MemoryRegion) -> Key| {
-            Arc::new(Keys { chunk_bytes, chunks: registration.chunks.iter().map(side).collect() })
+            Arc::new(Keys { chunk_bytes, chunks: chunks.iter().map(side).collect() })
         };
         let keys = KeyPair { local: keys(|chunk| chunk.local), remote: keys(|chunk| chunk.remote) };
-        Ok(Some(registration.keys.insert(keys).clone()))
+        Ok(Some(registration.keys.get_or_init(|| keys).clone()))
+    }
+
+    /// Returns false if it is queued for background registration already.
+    pub fn mark_queued(&self, device: &Device) -> bool {
+        !self.devices[device.index].is_queued.swap(true, Ordering::SeqCst)
+    }
+
+    /// Remembers why it is not registered. After [`RETRY_AFTER`] it can be queued again.
+    pub fn fail(&self, device: &Device, error: &Error) {
+        let registration = &self.devices[device.index];
+        *registration.failed.lock() = Some((Instant::now(), Error::declined(error)));
+        registration.is_queued.store(false, Ordering::SeqCst);
     }
 
     /// Returns once no NIC can touch the range.
     pub fn release(&self) {
-        // Assigning drops the regions under the lock, so a second caller waits for the first.
-        *self.devices.lock() = None;
+        self.is_released.store(true, Ordering::SeqCst);
+        // The regions are dropped under the lock, so a second caller waits for the first.
+        self.devices.iter().for_each(|registration| registration.chunks.lock().clear());
     }
 
     fn register(&self, device: &Arc<Device>, offset: u64, length: u64) -> Result<MemoryRegion> {
@@ -159,6 +196,10 @@ impl RegisteredRange {
             })
         })
     }
+}
+
+pub(super) fn locate(start: u64, length: u64, place: Place) -> Location {
+    place.gpu().map_or_else(|| Location::of_host_memory(start, length), location_of_gpu)
 }
 
 pub(super) fn location_of_gpu(device: u32) -> Location {

@@ -1,39 +1,42 @@
-//! Striping one job over the rails.
-//!
-//! The job checks out a queue pair on each rail, and polls them on the calling thread. No other job
-//! uses them meanwhile, so it can cancel at any moment by destroying them.
+//! Striping one job over the rails: choosing them, and replacing those that fail. The calling
+//! thread posts and polls for all of them.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::backlog::Backlog;
 use super::backoff::Backoff;
-use super::bounce::{BounceBuffer, SLOTS};
-use super::chain::{CHAIN_BYTES, Chain, Keys, Slice};
-use super::initiator::{Initiator, RailConnection, RemoteRegion};
-use super::rails::Demand;
-use super::registration::RegisteredRange;
+use super::initiator::{Initiator, silence_limit};
+use super::lanes::{ActiveRail, LocalKeys, Turn, Work};
+use super::rails::{Demand, Selection};
+use super::remote::{RemoteKeys, RemoteRegion};
 use super::topology::{Distance, Rail};
 use super::verbs::Completion;
-use crate::ErrorKind::{Fenced, NoTransport, Revoked, Stale};
-use crate::transport::{Context, Job};
+use super::width::Width;
+use crate::ErrorKind::{Fenced, NoTransport, Revoked, Stale, TimedOut};
+use crate::transport::{Context, Job, Part};
 use crate::types::{Direction, Place};
 use crate::{Error, Result, Transport, gpu};
 
 /// How often a job looks for further rails.
 const ACQUIRE_INTERVAL: Duration = Duration::from_millis(2);
 
-/// How long a job keeps trying rails that turn out to be dead, if it has a transport to fall back
-/// on.
-const SEARCH_TIME: Duration = Duration::from_secs(2);
+/// For how many silence limits a job keeps trying rails that turn out to be dead, if it has a
+/// transport to fall back on.
+const SEARCH_LIMITS: u32 = 2;
+
+/// How long a port of the peer's may take to register a region before jobs look for another.
+const REGISTRATION_PATIENCE: Duration = Duration::from_millis(50);
 
 /// A job excludes a rail after this many broken connections with no progress in between.
 const MAX_BREAKS: usize = 3;
 
 /// Gets the keys and one connection that a job like this one would use.
 pub(super) fn warm(initiator: &Arc<Initiator>, context: &dyn Context, job: &Job) -> Result<()> {
-    let mut stripe = StripedJob::new(initiator, context, job, Vec::new(), VecDeque::new())?;
+    let regions = [initiator.regions.get(context, job.first_region().id, job.deadline)?];
+    let mut stripe = StripedJob::new(initiator, context, job, &regions, Backlog::default())?;
     let backoff = Backoff::new();
     while stripe.active.is_empty() {
         stripe.acquire_rails()?;
@@ -49,81 +52,77 @@ pub(super) unsafe fn transfer(
     context: &dyn Context,
     job: &Job,
 ) -> Result<()> {
-    let write = job.direction == Direction::Write;
-    if write {
+    if job.direction == Direction::Write {
         // Late packets of an abandoned write must not land on top of this one.
         initiator.close_remote_ends(context, job.deadline)?;
     }
-    let (buffers, direct, staged) = sort(initiator, job);
-    for (buffers, todo) in [(buffers, direct), (Vec::new(), staged)] {
-        if todo.is_empty() {
-            continue;
-        }
-        let mut stripe = StripedJob::new(initiator, context, job, buffers, todo)?;
-        // SAFETY: guaranteed by the caller, and dropping the stripe ends all that it posted.
-        let outcome = unsafe { stripe.run() };
-        let may_still_land = write && stripe.may_still_land();
-        drop(stripe);
-        match outcome {
-            Ok(()) => {}
-            // The peer is reachable, so have it destroy its queue pairs. Otherwise late packets
-            // could overwrite what the next transport writes.
-            Err(error)
-                if may_still_land
-                    && matches!(error.kind(), NoTransport | Stale | Fenced | Revoked) =>
-            {
-                initiator
-                    .close_remote_ends(context, job.deadline)
-                    .map_err(|it| it.landing_if(true))?;
-                return Err(error);
+    // Regions on different NUMA nodes of the peer's have different nearest rails.
+    let mut groups = Vec::<(Vec<Arc<RemoteRegion>>, Vec<Part>)>::new();
+    for part in job.parts {
+        let region = initiator.regions.get(context, part.region.id, job.deadline)?;
+        match groups.iter_mut().find(|(regions, _)| regions[0].distances == region.distances) {
+            Some((regions, parts)) => {
+                regions.push(region);
+                parts.push(*part);
             }
-            Err(error) => return Err(error.landing_if(may_still_land)),
+            None => groups.push((vec![region], vec![*part])),
         }
     }
-    match job.place {
-        Place::Gpu(device) if !write => gpu::flush_remote_writes(device),
+    for (regions, parts) in &groups {
+        let job = &Job { parts, bytes: parts.iter().map(|part| part.span.bytes).sum(), ..*job };
+        let mut backlog = Backlog::new(parts.iter().map(|part| part.span));
+        backlog.refill(&initiator.nics.registry);
+        // SAFETY: guaranteed by the caller.
+        unsafe {
+            let unregistered = carry(initiator, context, job, regions, backlog)?;
+            carry(initiator, context, job, regions, unregistered)?;
+        }
+    }
+    match (job.place, job.direction) {
+        (Place::Gpu(device), Direction::Read) => gpu::flush_remote_writes(device),
         _ => Ok(()),
     }
 }
 
-/// Returns the registered ranges that the job uses, its slices within those, and its slices that
-/// need a bounce buffer.
-fn sort(
-    initiator: &Initiator,
-    job: &Job,
-) -> (Vec<Arc<RegisteredRange>>, VecDeque<Slice>, VecDeque<Slice>) {
-    let registry = initiator.nics.registry.read();
-    let (mut buffers, mut indices) = (Vec::<Arc<RegisteredRange>>::new(), HashMap::new());
-    let (mut direct, mut staged, mut buffer) = (VecDeque::new(), VecDeque::new(), 0);
-    for piece in job.span().iter() {
-        let (address, offset, length) = (piece.local, piece.remote, piece.length as usize);
-        if !buffers.get(buffer).is_some_and(|last| last.holds(address, piece.length)) {
-            let Some(found) = registry.find(address, piece.length) else {
-                staged.push_back(Slice { buffer: 0, address, offset, length });
-                continue;
-            };
-            buffer = *indices.entry(Arc::as_ptr(found)).or_insert_with(|| {
-                buffers.push(found.clone());
-                buffers.len() - 1
-            });
-        }
-        direct.push_back(Slice { buffer, address, offset, length });
+/// Moves the backlog's slices, and returns those that it left out for being unregistered.
+///
+/// # Safety
+/// As for [`transfer`].
+unsafe fn carry<'a>(
+    initiator: &'a Arc<Initiator>,
+    context: &'a dyn Context,
+    job: &'a Job,
+    regions: &'a [Arc<RemoteRegion>],
+    mut backlog: Backlog<'a>,
+) -> Result<Backlog<'a>> {
+    if backlog.ready.is_empty() {
+        return Ok(backlog.take_unregistered());
     }
-    (buffers, direct, staged)
+    let mut stripe = StripedJob::new(initiator, context, job, regions, backlog)?;
+    // SAFETY: guaranteed by the caller, and dropping the stripe ends all that it posted.
+    let outcome = unsafe { stripe.run() }.map(|()| stripe.work.backlog.take_unregistered());
+    let may_still_land = job.direction == Direction::Write && stripe.may_still_land();
+    drop(stripe);
+    outcome.or_else(|error| {
+        if !may_still_land || !matches!(error.kind(), NoTransport | Stale | Fenced | Revoked) {
+            return Err(error.landing_if(may_still_land));
+        }
+        // The peer is reachable, so have it destroy its queue pairs. Otherwise late packets could
+        // overwrite what the next transport writes.
+        initiator.close_remote_ends(context, job.deadline).map_err(|it| it.landing_if(true))?;
+        Err(error)
+    })
 }
 
 struct StripedJob<'a> {
     initiator: &'a Arc<Initiator>,
-    context: &'a dyn Context,
-    job: &'a Job<'a>,
-    remote: Arc<RemoteRegion>,
-    /// The registered ranges that hold the slices. Empty if they go through the bounce buffer.
-    buffers: Vec<Arc<RegisteredRange>>,
+    regions: &'a [Arc<RemoteRegion>],
+    /// From the local memory to each port.
     distances: Arc<[Distance]>,
-    todo: VecDeque<Slice>,
+    width: Width,
     active: Vec<ActiveRail>,
-    bounce: Option<BounceBuffer>,
-    free_slots: Vec<usize>,
+    work: Work<'a>,
+    silence_limit: Duration,
     began: Instant,
     /// When the search for a working rail began.
     searching: Instant,
@@ -138,26 +137,11 @@ struct StripedJob<'a> {
 /// A port or rail that this job will not use.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Excluded {
+    /// A port of the peer's, until the job next looks for rails.
+    Registering(usize),
     LocalPort(usize),
     RemotePort(usize),
     Rail(Rail),
-}
-
-/// A rail with the connection that this job has checked out on it.
-struct ActiveRail {
-    rail: Rail,
-    connection: RailConnection,
-    keys: RailKeys,
-    /// The slices of each posted chain, and its slot in the bounce buffer.
-    in_flight: VecDeque<(Vec<Slice>, Option<usize>)>,
-}
-
-/// The keys with which a rail reaches the job's memory.
-struct RailKeys {
-    remote: Arc<Keys>,
-    /// Of each buffer, or of the bounce buffer if `staged`.
-    local: Vec<Arc<Keys>>,
-    staged: bool,
 }
 
 impl<'a> StripedJob<'a> {
@@ -165,29 +149,23 @@ impl<'a> StripedJob<'a> {
         initiator: &'a Arc<Initiator>,
         context: &'a dyn Context,
         job: &'a Job<'a>,
-        buffers: Vec<Arc<RegisteredRange>>,
-        todo: VecDeque<Slice>,
+        regions: &'a [Arc<RemoteRegion>],
+        backlog: Backlog<'a>,
     ) -> Result<Self> {
-        let remote = initiator.region(context, job.region.id, job.deadline)?;
-        let (distances, bounce) = match buffers.first() {
-            Some(first) => (first.distances.clone(), None),
-            None => {
-                let bounce = initiator.nics.borrow_bounce(job.place)?;
-                (bounce.distances.clone(), Some(bounce))
-            }
+        let mut work = Work::new(&initiator.nics, context, job, backlog);
+        let distances = match work.backlog.buffers.first() {
+            Some(first) => first.distances.clone(),
+            None => work.bounce()?.range.distances.clone(),
         };
         let began = Instant::now();
         Ok(Self {
             initiator,
-            context,
-            job,
-            remote,
-            buffers,
+            regions,
             distances,
-            todo,
+            width: Width::of(job, initiator.nics.options.queue_pairs),
             active: Vec::new(),
-            bounce,
-            free_slots: (0..SLOTS).collect(),
+            work,
+            silence_limit: silence_limit(job.deadline),
             began,
             searching: began,
             breaks: Vec::new(),
@@ -200,123 +178,115 @@ impl<'a> StripedJob<'a> {
     /// The slices' local memory is valid for the job's direction until `self` is dropped.
     unsafe fn run(&mut self) -> Result<()> {
         let (mut backoff, mut acquired) = (Backoff::new(), self.began);
-        while !self.todo.is_empty() || self.is_busy() {
+        let deadline = self.work.job.deadline;
+        while !self.work.backlog.ready.is_empty() || self.is_busy() {
+            // Read before polling, so that time in which this thread did not run is no silence.
+            let now = Instant::now();
             if self.active.is_empty()
-                || !self.todo.is_empty() && acquired.elapsed() > ACQUIRE_INTERVAL
+                || !self.work.backlog.ready.is_empty() && now - acquired > ACQUIRE_INTERVAL
             {
                 self.acquire_rails()?;
                 acquired = Instant::now();
             }
-            self.job.deadline.check()?;
+            deadline.check()?;
             let mut moved = false;
             for at in (0..self.active.len()).rev() {
                 // SAFETY: guaranteed by the caller.
-                match unsafe { self.step(at) }? {
-                    Ok(stepped) => moved |= stepped,
-                    Err(ending) => self.recover(at, ending)?,
+                match unsafe { self.active[at].take_turn(&mut self.work, &mut self.breaks) }? {
+                    Turn::Moved => moved = true,
+                    Turn::Broke(ending) => self.recover(at, ending)?,
+                    Turn::Idle if self.is_silent(&self.active[at], now) => {
+                        self.recover(at, Completion::Failed("it fell silent"))?;
+                    }
+                    Turn::Idle => {}
                 }
             }
             if moved {
                 backoff = Backoff::new();
             } else {
-                backoff.wait(self.job.deadline)?;
+                backoff.wait(deadline)?;
             }
         }
         Ok(())
     }
 
-    /// Completes at most one chain on a rail and posts at most one, so that rails take turns and a
-    /// faster one gets more. Returns whether it did either, or how the connection broke.
-    ///
-    /// # Safety
-    /// As for [`Self::run`].
-    unsafe fn step(&mut self, at: usize) -> Result<Result<bool, Completion>> {
-        let (active, direction) = (&mut self.active[at], self.job.direction);
-        let write = direction == Direction::Write;
-        let ended =
-            if active.in_flight.is_empty() { None } else { active.connection.queue_pair.poll() };
-        if let Some(ending) = ended.filter(|ending| *ending != Completion::Done) {
-            return Ok(Err(ending));
-        }
-        if let Some((slices, slot)) = ended.and_then(|_| active.in_flight.pop_front()) {
-            if let Some((bounce, slot)) = self.bounce.as_ref().zip(slot).filter(|_| !write) {
-                // SAFETY: guaranteed by the caller, and the chain has ended.
-                unsafe { bounce.copy(slot, &slices, direction) }?;
-            }
-            self.free_slots.extend(slot);
-            self.breaks.clear();
-            self.job.deadline.note_moved(slices.iter().map(|slice| slice.length).sum());
-        }
-
-        let (RailConnection { queue_pair, negotiated, sink, .. }, keys) =
-            (&mut active.connection, &active.keys);
-        let full = active.in_flight.len() == negotiated.chains_in_flight();
-        if full || self.todo.is_empty() || keys.staged && self.free_slots.is_empty() {
-            return Ok(Ok(ended.is_some()));
-        }
-        let slot = keys.staged.then(|| self.free_slots.remove(0));
-        let local = |slice: &Slice, packed: usize| match slot {
-            Some(slot) => keys.local[0].at((slot * CHAIN_BYTES + packed) as u64),
-            None => keys.local[slice.buffer].at(slice.address - self.buffers[slice.buffer].start),
-        };
-        let chain = Chain::cut(&mut self.todo, write, negotiated, *sink, local, &keys.remote)
-            .ok_or_else(|| Error::declined("the peer's keys do not cover its region"))?;
-        if let Some((bounce, slot)) = self.bounce.as_ref().zip(slot).filter(|_| write) {
-            // SAFETY: guaranteed by the caller, and the slot was free.
-            unsafe { bounce.copy(slot, &chain.slices, direction) }?;
-        }
-        active.in_flight.push_back((chain.slices, slot));
-        // SAFETY: guaranteed by the caller. A queue pair with chains in flight is destroyed, not
-        // checked in, and that happens before the bounce buffer is reused.
-        let posted = unsafe { queue_pair.post(&chain.requests, &chain.sges) };
-        Ok(posted.map(|()| true).map_err(|_| Completion::Failed("the device refused a request")))
+    /// A rail that broke and then passed its probe may be merely slow, so it gets longer each time.
+    fn is_silent(&self, active: &ActiveRail, now: Instant) -> bool {
+        let limit = self.silence_limit * (1 << self.breaks_of(active.rail));
+        active.silent_since().is_some_and(|since| now - since > limit)
     }
 
-    /// Destroys both ends of a broken connection, and queues its chains again. They may be resent
+    fn breaks_of(&self, rail: Rail) -> usize {
+        self.breaks.iter().filter(|broken| **broken == rail).count()
+    }
+
+    /// Destroys both ends of a rail's connections, and queues their chains again. They may be resent
     /// only after that, or a late packet could land after the job has ended.
     fn recover(&mut self, at: usize, ending: Completion) -> Result<()> {
-        let ActiveRail { rail, connection, in_flight, .. } = self.active.swap_remove(at);
-        drop(connection);
-        self.initiator.rails.lock().check_in(rail, None);
-        for (slices, slot) in in_flight {
-            self.todo.extend(slices);
-            self.free_slots.extend(slot);
-        }
-        let Job { region, token, deadline, .. } = *self.job;
-        // The NIC's retry timeout must not count towards the stall timeout.
-        deadline.note_progress();
+        let (initiator, Work { context, job, nics, .. }) = (self.initiator, &self.work);
+        let (context, job, nics) = (*context, *job, *nics);
+        let active = self.active.swap_remove(at);
+        let (rail, was_staged, was_probing) =
+            (active.rail, active.is_staged(), active.is_probing());
+        self.check_in(active);
+        // The wait for the rail must not count towards the stall timeout.
+        job.deadline.note_progress();
         self.remote_end_open = true;
-        self.initiator.close_remote_ends(self.context, deadline)?;
+        initiator.close_remote_ends(context, job.deadline)?;
         self.remote_end_open = false;
-        let admitted = self.context.check_access(Some(region.id), token, deadline);
-        admitted.inspect_err(|_| self.initiator.forget(region.id))?;
+        let forget = |_: &Error| self.regions.iter().for_each(|it| initiator.regions.forget(it));
+        context.check_job(job).inspect_err(forget)?;
 
-        let port = self.initiator.nics.ports[rail.local].name();
-        let cause = if let Completion::Failed(cause) = ending { cause } else { "access denied" };
+        let (port, cause) = (nics.ports[rail.local].name(), ending.describe());
         let error = Error::declined(format_args!(
             "the connection from {port} broke ({cause}); check its link and the peer's"
         ));
-        if self.initiator.rails.lock().broke(rail, Instant::now(), error.clone()) {
-            tracing::warn!(peer = %self.context.address(), port, cause, "dropped an RDMA rail");
+        match ending {
+            // Memory that was released under the job is staged from now on, and nothing is at fault.
+            Completion::LocalFault
+                if self.work.backlog.buffers.iter().any(|it| it.is_released()) => {}
+            Completion::LocalFault if !was_staged => {
+                nics.direct.note_failure(job.place, rail.local, &port, true);
+            }
+            Completion::Denied => {
+                let error = Error::declined(
+                    "the peer's NIC has registered the region but cannot access it; on that host, \
+                     check ACS on the PCIe switches and the IOMMU's mode",
+                );
+                self.regions.iter().for_each(|region| region.refuse(rail.remote, error.clone()));
+            }
+            _ => {
+                if was_probing {
+                    nics.direct.note_failure(job.place, rail.local, &port, false);
+                }
+                if initiator.rails.lock().broke(rail, Instant::now(), error.clone()) {
+                    tracing::warn!(peer = %context.address(), port, cause, "dropped an RDMA rail");
+                }
+            }
         }
         self.breaks.push(rail);
-        if self.breaks.iter().filter(|broken| **broken == rail).count() >= MAX_BREAKS {
+        if self.breaks_of(rail) >= MAX_BREAKS {
             self.excluded.insert(Excluded::Rail(rail), error);
         }
         self.searching = Instant::now();
         Ok(())
     }
 
-    /// Checks out as many connections as the job can use, and starts to make those that are
-    /// missing. It blocks on one only if the job has none.
-    fn acquire_rails(&mut self) -> Result<()> {
-        let (initiator, context, job) = (self.initiator, self.context, self.job);
-        let no_fallback = !context.has_fallback(Transport::Rdma);
+    fn check_in(&mut self, active: ActiveRail) {
+        let rail = active.rail;
+        for idle in active.release(&mut self.work) {
+            self.initiator.rails.lock().check_in(rail, idle);
+        }
+    }
+
+    fn plan(&self) -> Selection {
+        let has_fallback = self.work.context.has_fallback(Transport::Rdma);
         let demand = Demand {
             local: &self.distances,
-            remote: &self.remote.distances,
+            remote: &self.regions[0].distances,
             allowed: &|rail| {
                 [
+                    Excluded::Registering(rail.remote),
                     Excluded::LocalPort(rail.local),
                     Excluded::RemotePort(rail.remote),
                     Excluded::Rail(rail),
@@ -324,100 +294,167 @@ impl<'a> StripedJob<'a> {
                 .iter()
                 .all(|part| !self.excluded.contains_key(part))
             },
-            no_fallback_since: no_fallback.then_some(self.began),
+            avoid_crossed: self.work.nics.crossing.is_avoided(),
+            no_fallback_since: (!has_fallback).then_some(self.began),
         };
-        let mut plan = initiator.rails.lock().plan(Instant::now(), &demand);
-        let mut background = plan.retry;
-        let mut missing = Vec::new();
-        let wanted = (job.bytes as usize).div_ceil(CHAIN_BYTES).max(1);
-        let first =
-            initiator.round_robin.fetch_add(1, Ordering::Relaxed).checked_rem(plan.usable.len());
-        plan.usable.rotate_left(first.unwrap_or(0));
-        for &rail in &plan.usable {
-            if self.active.len() >= wanted || self.active.iter().any(|it| it.rail == rail) {
+        self.initiator.rails.lock().plan(Instant::now(), &demand)
+    }
+
+    /// Checks out as many connections as the job can use, and starts to make those that are
+    /// missing. It blocks on one only if the job has none.
+    fn acquire_rails(&mut self) -> Result<()> {
+        let (initiator, crossing) = (self.initiator, &self.work.nics.crossing);
+        for active in self.active.iter_mut().filter(|active| active.is_staged()) {
+            self.work.update_keys(active.rail.local, &mut active.local, false)?;
+        }
+        self.excluded.retain(|part, _| !matches!(part, Excluded::Registering(_)));
+        let (mut plan, mut missing) = loop {
+            let (mut plan, exclusions) = (self.plan(), self.excluded.len());
+            let first = initiator.round_robin.fetch_add(1, Ordering::Relaxed);
+            let first = first.checked_rem(plan.usable.len()).unwrap_or(0);
+            plan.usable.rotate_left(first);
+            let missing = self.check_out_first_lanes(&plan.usable)?;
+            if self.excluded.len() == exclusions {
+                break (plan, missing);
+            }
+        };
+        let urgent = missing.pop_if(|_| self.active.is_empty());
+        missing.append(&mut plan.retry);
+        missing.extend(self.check_out_further_lanes(plan.usable.len()));
+        missing.extend(crossing.take_recheck(Instant::now(), |it| initiator.rails.lock().has(it)));
+        missing.into_iter().for_each(|rail| self.connect_in_background(rail));
+        match urgent {
+            Some(rail) => self.connect(rail),
+            None if self.active.is_empty() && plan.usable.is_empty() => self.give_up(),
+            None => Ok(()),
+        }
+    }
+
+    /// Starts on those of `rails` that have an idle connection, and returns the others that the job
+    /// could use.
+    fn check_out_first_lanes(&mut self, rails: &[Rail]) -> Result<Vec<Rail>> {
+        let (mut missing, token) = (Vec::new(), self.work.job.token);
+        for &rail in rails {
+            if self.active.len() >= self.width.chains
+                || self.active.iter().any(|it| it.rail == rail)
+            {
                 continue;
             }
-            let Some(keys) = self.keys_for(rail)? else { continue };
-            match initiator.rails.lock().check_out(rail, |it| it.token == job.token) {
+            let Some(mut active) = self.with_keys(rail)? else { continue };
+            match self.initiator.rails.lock().check_out(rail, |it| it.token == token) {
                 Some(connection) => {
-                    self.active.push(ActiveRail {
-                        rail,
-                        connection,
-                        keys,
-                        in_flight: VecDeque::new(),
-                    });
+                    active.add_lane(connection);
+                    self.active.push(active);
                 }
                 None => missing.push(rail),
             }
         }
-        missing.truncate(wanted.saturating_sub(self.active.len()));
-        let urgent = missing.pop_if(|_| self.active.is_empty());
-        background.extend(missing);
-        let begin = |rail: &Rail| initiator.rails.lock().begin_connecting(*rail);
-        for rail in background.into_iter().filter(begin) {
-            initiator.connect_in_background(context, rail, job.token);
-        }
-        let first_error = || initiator.rails.lock().first_error.clone();
-        if self.active.is_empty() && plan.usable.is_empty() {
-            let cause = self.excluded.values().next().cloned().or_else(first_error);
-            return Err(cause.unwrap_or_else(|| Error::declined("no rail is up")));
-        }
-        if let Some(rail) = urgent.filter(begin) {
-            let connected = initiator.connect(context, rail, job.token, job.deadline)?;
-            job.deadline.note_progress();
-            if !connected && !no_fallback && self.searching.elapsed() > SEARCH_TIME {
-                return first_error().map_or(Ok(()), Err);
+        missing.truncate(self.width.chains.saturating_sub(self.active.len()));
+        Ok(missing)
+    }
+
+    /// Widens the active rails, and returns those that could use another connection.
+    fn check_out_further_lanes(&mut self, usable_rails: usize) -> Vec<Rail> {
+        let wanted = (self.width.chains / usable_rails.max(1)).min(self.width.lanes_per_rail);
+        let (mut missing, token) = (Vec::new(), self.work.job.token);
+        for active in &mut self.active {
+            let mut rails = self.initiator.rails.lock();
+            while active.lanes() < wanted && rails.has_spare_room(active.rail) {
+                let Some(connection) = rails.check_out(active.rail, |it| it.token == token) else {
+                    missing.push(active.rail);
+                    break;
+                };
+                active.add_lane(connection);
             }
+        }
+        missing
+    }
+
+    /// `rail` with no lane yet, if it has keys at both ends. A port that cannot reach the memory is
+    /// excluded.
+    fn with_keys(&mut self, rail: Rail) -> Result<Option<ActiveRail>> {
+        let (context, deadline) = (self.work.context, self.work.job.deadline);
+        let mut local = LocalKeys::default();
+        let (suspect, error) =
+            match self.initiator.regions.keys(context, self.regions, rail.remote, deadline) {
+                Ok(RemoteKeys::Ready(remote)) => {
+                    match self.work.update_keys(rail.local, &mut local, !self.active.is_empty()) {
+                        Ok(is_ready) => {
+                            return Ok(is_ready.then(|| ActiveRail::new(rail, local, remote)));
+                        }
+                        Err(error) => (Excluded::LocalPort(rail.local), error),
+                    }
+                }
+                Ok(RemoteKeys::RegisteringSince(since))
+                    if since.elapsed() < REGISTRATION_PATIENCE =>
+                {
+                    self.note_peer_is_busy();
+                    return Ok(None);
+                }
+                Ok(RemoteKeys::RegisteringSince(_)) => {
+                    let text =
+                        "the peer is still registering the region with the NICs that reach it";
+                    (Excluded::Registering(rail.remote), Error::declined(text))
+                }
+                Err(error) => (Excluded::RemotePort(rail.remote), error),
+            };
+        if error.kind() != NoTransport {
+            return Err(error);
+        }
+        self.excluded.insert(suspect, error);
+        Ok(None)
+    }
+
+    /// A peer that answers that it is registering has not stalled.
+    fn note_peer_is_busy(&self) {
+        if self.active.is_empty() {
+            self.work.job.deadline.note_progress();
+        }
+    }
+
+    /// Declines the job, unless a wait for the peer's registration is all that is left to it.
+    fn give_up(&self) -> Result<()> {
+        let cause = match self.excluded.first_key_value() {
+            Some((Excluded::Registering(_), _))
+                if !self.work.context.has_fallback(Transport::Rdma) =>
+            {
+                self.note_peer_is_busy();
+                return Ok(());
+            }
+            Some((_, error)) => Some(error.clone()),
+            None => self.initiator.rails.lock().first_error.clone(),
+        };
+        Err(cause.unwrap_or_else(|| Error::declined("no rail is up")))
+    }
+
+    fn connect(&self, rail: Rail) -> Result<()> {
+        let (initiator, Work { context, job, .. }) = (self.initiator, &self.work);
+        if !initiator.rails.lock().begin_connecting(rail, true) {
+            return Ok(());
+        }
+        let connected =
+            initiator.connect(*context, rail, job.token, self.silence_limit, job.deadline);
+        // Calls that end before their probes would otherwise all try the same dead rail.
+        if connected.as_ref().is_err_and(|error| error.kind() == TimedOut) {
+            self.connect_in_background(rail);
+        }
+        job.deadline.note_progress();
+        let has_searched = self.searching.elapsed() > SEARCH_LIMITS * self.silence_limit;
+        if !connected? && has_searched && context.has_fallback(Transport::Rdma) {
+            return initiator.rails.lock().first_error.clone().map_or(Ok(()), Err);
         }
         Ok(())
     }
 
-    /// The keys for `rail`. If one of its ports cannot reach the memory, that port is excluded
-    /// instead.
-    fn keys_for(&mut self, rail: Rail) -> Result<Option<RailKeys>> {
-        let remote = self.remote.keys(self.context, rail.remote, self.job.deadline);
-        let (suspect, keys) = match remote {
-            Ok(remote) => (Excluded::LocalPort(rail.local), self.keys_from(rail.local, remote)),
-            Err(error) => (Excluded::RemotePort(rail.remote), Err(error)),
-        };
-        match keys {
-            Err(error) if error.kind() == NoTransport => {
-                self.excluded.insert(suspect, error);
-                Ok(None)
-            }
-            keys => keys.map(Some),
-        }
-    }
-
-    fn keys_from(&mut self, port: usize, remote: Arc<Keys>) -> Result<RailKeys> {
-        let (nics, deadline) = (&self.initiator.nics, self.job.deadline);
-        let keys =
-            |range: &RegisteredRange| Ok(range.keys(&nics.ports[port].device, deadline)?.local);
-        let unexpected = match self.buffers.iter().map(|it| keys(it)).collect::<Result<Vec<_>>>() {
-            Ok(local) if !local.is_empty() => return Ok(RailKeys { remote, local, staged: false }),
-            Ok(_) if self.job.place == Place::Host || self.job.bytes == 0 => None,
-            Ok(_) => Some("the GPU memory is neither registered nor prepared".to_owned()),
-            Err(error) if error.kind() == NoTransport => Some(error.to_string()),
-            Err(error) => return Err(error),
-        };
-        let bounce = match &mut self.bounce {
-            Some(bounce) => bounce,
-            vacant => vacant.insert(nics.borrow_bounce(self.job.place)?),
-        };
-        let local = vec![keys(&bounce.range)?];
-        unexpected.inspect(|why| self.report_staging(why));
-        Ok(RailKeys { remote, local, staged: true })
-    }
-
-    fn report_staging(&self, why: &str) {
-        let reason = format!("staged through host memory: {why}");
-        if self.context.note_degraded(Transport::Rdma, reason.clone()) {
-            tracing::warn!(peer = %self.context.address(), "RDMA transfers are {reason}");
+    fn connect_in_background(&self, rail: Rail) {
+        let Work { context, job, .. } = self.work;
+        if self.initiator.rails.lock().begin_connecting(rail, false) {
+            self.initiator.connect_in_background(context, rail, job.token, self.silence_limit);
         }
     }
 
     fn is_busy(&self) -> bool {
-        self.active.iter().any(|active| !active.in_flight.is_empty())
+        self.active.iter().any(ActiveRail::is_busy)
     }
 
     /// Whether packets that were sent might yet arrive.
@@ -428,12 +465,8 @@ impl<'a> StripedJob<'a> {
 
 impl Drop for StripedJob<'_> {
     fn drop(&mut self) {
-        for ActiveRail { rail, connection, in_flight, .. } in self.active.drain(..) {
-            let idle = Some(connection).filter(|_| in_flight.is_empty());
-            self.initiator.rails.lock().check_in(rail, idle);
-        }
-        if let Some(bounce) = self.bounce.take() {
-            self.initiator.nics.return_bounce(bounce);
+        while let Some(active) = self.active.pop() {
+            self.check_in(active);
         }
     }
 }

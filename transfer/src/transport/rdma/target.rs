@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::fault;
 use super::limits::Negotiated;
-use super::message::{Accepted, RdmaRequest};
+use super::message::{Accepted, KeysIfReady, MAX_ASKED_REGIONS, RdmaRequest};
 use super::nics::Nics;
 use super::ports::Port;
 use super::registration::RegisteredRange;
@@ -64,6 +64,12 @@ impl Target {
         self.nics.registry.read().regions.get(&id).cloned().ok_or(Refusal::Gone)
     }
 
+    fn keys_if_ready(&self, id: RegionId, port: usize) -> KeysIfReady {
+        let keys = self.nics.keys_if_ready(&self.region(id)?, port);
+        self.caller.regions.entry(id)?;
+        Ok(keys?.map(|keys| (*keys.remote).clone()))
+    }
+
     fn accept(
         &self,
         port: &Port,
@@ -81,10 +87,8 @@ impl Target {
         let negotiated = Negotiated::between(&peer.limits, &ready.state.limits)?;
         let failed = |error| fault::verb(&port.name(), "accept a connection", &error);
         let queue_pair = QueuePair::target(&port.device, port.number).map_err(failed)?;
-        let endpoint = queue_pair.endpoint(ready.gid.address, ready.state.lid, ready.state.limits);
-        queue_pair
-            .connect(peer, &negotiated, ready.route_from, self.nics.traffic_class)
-            .map_err(failed)?;
+        let endpoint = queue_pair.endpoint(&ready.state, &ready.route);
+        queue_pair.connect(peer, &negotiated, &ready.route, &self.nics.options).map_err(failed)?;
         // The caller learns its number only after this, so it cannot write before it is admitted.
         let queue_pair = Arc::new(ServedQueuePair(Mutex::new(Some(queue_pair))));
         let _admission = self.caller.regions.admit(request, queue_pair.clone())?;
@@ -106,10 +110,18 @@ impl Service for Target {
             }
             RdmaRequest::Distances(region) => Ok(Reply::of(&self.region(region)?.distances)),
             RdmaRequest::Keys { port, region } => {
-                let keys =
-                    self.region(region)?.keys(&self.port(port)?.device, &Deadline::default());
+                let (range, device) = (self.region(region)?, &self.port(port)?.device);
+                self.nics.check_allowed(&range, port as usize)?;
+                let keys = range.keys(device, &Deadline::default());
                 self.caller.regions.entry(region)?;
                 Ok(Reply::of(&keys?.remote))
+            }
+            RdmaRequest::KeysIfReady { port, regions } => {
+                self.port(port)?;
+                let asked = regions.into_iter().take(MAX_ASKED_REGIONS);
+                Ok(Reply::of(
+                    &asked.map(|it| self.keys_if_ready(it, port as usize)).collect::<Vec<_>>(),
+                ))
             }
         }
     }

@@ -1,5 +1,6 @@
 //! How far memory is from each NIC, and which pairs of NICs should carry a transfer.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
@@ -98,20 +99,44 @@ impl Network {
 pub(super) struct Rail {
     pub local: usize,
     pub remote: usize,
+    /// Whether the two seem to be on different rails of the network, which may be isolated.
+    pub is_crossed: bool,
 }
 
-/// Every pair of ports that might reach each other, the likeliest first. Among equals, ports pair
-/// off in order, which is how rail-optimised clusters are cabled.
+/// Every pair of ports that might reach each other, the likeliest first.
+///
+/// A port is on the same rail as the peer's port with the closest subnet. Among equals, ports pair
+/// off in order, which is how rail-optimised clusters are cabled. If the two ends have different
+/// numbers of ports, order says nothing, and none of the equals counts as crossed.
 pub(super) fn possible_rails(local: &[Network], remote: &[Network]) -> Vec<Rail> {
-    let mut rails: Vec<_> = (0..local.len())
-        .flat_map(|local| (0..remote.len()).map(move |remote| Rail { local, remote }))
-        .filter(|rail| local[rail.local].infiniband == remote[rail.remote].infiniband)
+    let pairs = (0..local.len()).flat_map(|ours| (0..remote.len()).map(move |it| (ours, it)));
+    let mut pairs: Vec<_> = pairs
+        .filter(|&(ours, theirs)| local[ours].infiniband == remote[theirs].infiniband)
+        .map(|(ours, theirs)| (local[ours].affinity(&remote[theirs]), ours, theirs))
         .collect();
-    rails.sort_by_key(|rail| {
-        let affinity = local[rail.local].affinity(&remote[rail.remote]);
-        (std::cmp::Reverse(affinity), rail.local.abs_diff(rail.remote))
+    // A port's place among those of its link layer.
+    let rank = |ports: &[Network], at: usize| {
+        ports[..at].iter().filter(|it| it.infiniband == ports[at].infiniband).count()
+    };
+    pairs.sort_by_cached_key(|&(affinity, ours, theirs)| {
+        (Reverse(affinity), rank(local, ours).abs_diff(rank(remote, theirs)))
     });
-    rails
+    // The affinity with which each port was first paired.
+    let (mut our_best, mut their_best) = (vec![None; local.len()], vec![None; remote.len()]);
+    let rail = |(affinity, ours, theirs): (u32, usize, usize)| {
+        let alike = |ports: &[Network]| {
+            ports.iter().filter(|it| it.infiniband == local[ours].infiniband).count()
+        };
+        let is_free = |best: Option<u32>| {
+            best.is_none_or(|best| best == affinity && alike(local) != alike(remote))
+        };
+        let is_crossed = !is_free(our_best[ours]) || !is_free(their_best[theirs]);
+        if !is_crossed {
+            (our_best[ours], their_best[theirs]) = (Some(affinity), Some(affinity));
+        }
+        Rail { local: ours, remote: theirs, is_crossed }
+    };
+    pairs.into_iter().map(rail).collect()
 }
 
 /// Those of `rails` that are nearest to the memory at both ends, using no port twice. Of two that
@@ -175,6 +200,19 @@ mod tests {
         let rails =
             possible_rails(&roce(&["10.0.1.5", "10.0.2.5"]), &roce(&["10.0.2.9", "10.0.1.9"]));
         assert_eq!(pairs(&rails, &[Far; 2], &[Far; 2]), [(0, 1), (1, 0)]);
+    }
+
+    #[test]
+    fn the_same_rail_is_told_by_subnet_and_then_by_order() {
+        let uncrossed = |ours: &[&str], theirs: &[&str]| -> Vec<_> {
+            let rails = possible_rails(&roce(ours), &roce(theirs));
+            rails.iter().filter(|it| !it.is_crossed).map(|it| (it.local, it.remote)).collect()
+        };
+        let (by_rail, flat) = (["10.0.1.5", "10.0.2.5"], ["10.0.1.5", "10.0.1.6"]);
+        assert_eq!(uncrossed(&by_rail, &["10.0.2.9", "10.0.1.9"]), [(0, 1), (1, 0)]);
+        assert_eq!(uncrossed(&flat, &["10.0.1.8", "10.0.1.7"]), [(0, 0), (1, 1)]);
+        assert_eq!(uncrossed(&["10.0.2.9"], &by_rail), [(0, 1)]);
+        assert_eq!(uncrossed(&["10.0.1.9"], &flat), [(0, 0), (0, 1)]);
     }
 
     #[test]

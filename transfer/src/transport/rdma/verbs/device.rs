@@ -14,9 +14,16 @@ use crate::transport::rdma::gid::{Gid, GidKind};
 use crate::transport::rdma::limits::{Limits, MTUS};
 use crate::{Error, Result};
 
+/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
+pub(super) const GRH_REQUIRED: u8 = 1;
+
 /// An open device, with the one protection domain that we use on it.
 pub(in crate::transport::rdma) struct Device {
     pub name: String,
+    /// Its place among the devices that were opened together.
+    pub index: usize,
+    /// Whether its memory regions allow PCIe relaxed ordering.
+    pub(super) relaxed_ordering: bool,
     pub(super) verbs: &'static Verbs,
     attributes: sys::ibv_device_attr,
     // Fields drop in order.
@@ -28,6 +35,9 @@ pub(in crate::transport::rdma) struct Device {
 pub(in crate::transport::rdma) struct PortState {
     pub active: bool,
     pub infiniband: bool,
+    /// Whether packets need a global route header even within a subnet, as on some virtual
+    /// functions.
+    pub requires_grh: bool,
     pub lid: u16,
     pub limits: Limits,
     pub gids: Vec<Gid>,
@@ -35,7 +45,10 @@ pub(in crate::transport::rdma) struct PortState {
 
 impl Device {
     /// Opens each device whose name is `wanted`.
-    pub fn open_all(wanted: impl Fn(&str) -> bool) -> Result<Vec<Result<Arc<Self>>>> {
+    pub fn open_all(
+        wanted: impl Fn(&str) -> bool,
+        relaxed_ordering: bool,
+    ) -> Result<Vec<Result<Arc<Self>>>> {
         let verbs = verbs()?;
         let mut count = 0;
         // SAFETY: `count` outlives the call.
@@ -56,7 +69,8 @@ impl Device {
                     (raw, CStr::from_ptr((verbs.ibv_get_device_name)(raw)).to_string_lossy())
                 })
                 .filter(|(_, name)| wanted(name))
-                .map(|(raw, name)| Self::open(verbs, raw, &name))
+                .enumerate()
+                .map(|(index, (raw, name))| Self::open(verbs, raw, &name, index, relaxed_ordering))
                 .collect();
             (verbs.ibv_free_device_list)(list);
             Ok(opened)
@@ -65,10 +79,12 @@ impl Device {
 
     /// # Safety
     /// `raw` comes from a device list that has not been freed.
-    unsafe fn open(
+    pub(super) unsafe fn open(
         verbs: &'static Verbs,
         raw: *mut sys::ibv_device,
         name: &str,
+        index: usize,
+        relaxed_ordering: bool,
     ) -> Result<Arc<Self>> {
         let failed = |error| fault::verb(name, "open verbs", &error);
         let mut attributes = sys::ibv_device_attr::default();
@@ -77,7 +93,9 @@ impl Device {
         unsafe {
             if (*raw).transport_type != sys::IBV_TRANSPORT_IB {
                 return Err(Error::declined(format_args!(
-                    "{name} is neither InfiniBand nor RoCE; leave it out with KVMESH_RDMA_DEVICES"
+                    "{name} is neither InfiniBand nor RoCE, and kvmesh cannot use AWS EFA or iWARP; \
+                     choose other devices with KVMESH_RDMA_DEVICES, or if there are none, leave \
+                     rdma out of KVMESH_TRANSPORT: tcp then carries the traffic between hosts"
                 )));
             }
             let context =
@@ -85,7 +103,15 @@ impl Device {
             check((verbs.ibv_query_device)(context.as_ptr(), &mut attributes)).map_err(failed)?;
             let domain = Owned::new((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd)
                 .map_err(failed)?;
-            Ok(Arc::new(Self { name: name.to_owned(), verbs, attributes, domain, context }))
+            Ok(Arc::new(Self {
+                name: name.to_owned(),
+                index,
+                relaxed_ordering,
+                verbs,
+                attributes,
+                domain,
+                context,
+            }))
         }
     }
 
@@ -106,6 +132,7 @@ impl Device {
         Ok(PortState {
             active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             infiniband: u32::from(port.link_layer) != sys::IBV_LINK_LAYER_ETHERNET,
+            requires_grh: port.flags & GRH_REQUIRED != 0,
             lid: port.lid,
             limits: Limits {
                 reads_issued: count(device.max_qp_init_rd_atom),

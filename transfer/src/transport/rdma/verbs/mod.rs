@@ -3,6 +3,8 @@
 mod device;
 mod library;
 mod memory;
+#[cfg(test)]
+pub(super) mod mock;
 mod queue_pair;
 
 use std::io;
@@ -12,7 +14,7 @@ use kvmesh_wire::ForkGuard;
 
 pub(super) use device::{Device, PortState};
 pub(super) use memory::{Key, MemoryRegion, Permission, Source};
-pub(super) use queue_pair::{Completion, Endpoint, QueuePair, Sge, WorkRequest};
+pub(super) use queue_pair::{Completion, Endpoint, QueuePair, Route, Sge, WorkRequest};
 
 /// Owns one verbs object.
 struct Owned<T> {

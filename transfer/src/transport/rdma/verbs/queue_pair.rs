@@ -9,15 +9,17 @@ use std::sync::Arc;
 use ibverbs_sys::{self as sys, ibv_qp_attr_mask as mask, ibv_qp_state as state};
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Key, Owned, check};
+use super::{Device, Key, Owned, PortState, check};
+use crate::transport::rdma::gid::Gid;
 use crate::transport::rdma::limits::{Limits, MTUS, Negotiated};
+use crate::transport::rdma::options::Options;
 
-/// A silent rail fails after seven waits of 4.096 µs × 2^14, about half a second. Soft-RoCE takes
-/// a retry count of 7 to mean for ever.
-const ACK_TIMEOUT_EXPONENT: u8 = 14;
-const RETRIES: u8 = 6;
 const HOP_LIMIT: u8 = 64;
 const SEQUENCE_NUMBERS: u32 = 1 << 24;
+
+/// Set in [`Endpoint::first_sequence`] by a port that needs a global route header on the packets that
+/// it receives. The message cannot grow, and every release ignores the bits above the number.
+const NEEDS_GRH: u32 = SEQUENCE_NUMBERS;
 
 pub(in crate::transport::rdma) type Sge = sys::ibv_sge;
 
@@ -29,6 +31,13 @@ pub(in crate::transport::rdma) struct Endpoint {
     pub queue_pair: u32,
     pub first_sequence: u32,
     pub limits: Limits,
+}
+
+/// How a port addresses its packets.
+pub(in crate::transport::rdma) struct Route {
+    pub gid: Gid,
+    /// Whether they carry GIDs. Within one InfiniBand subnet, LIDs are usually enough.
+    pub needs_grh: bool,
 }
 
 /// One read or write: local pieces, and one run of the peer's memory.
@@ -44,10 +53,30 @@ pub(in crate::transport::rdma) struct WorkRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::transport::rdma) enum Completion {
     Done,
-    /// The peer has no such memory, or does not allow that use of it.
+    /// The peer's NIC has no such memory, or cannot access it.
     Denied,
+    /// The same of this NIC and the local memory.
+    LocalFault,
     Failed(&'static str),
 }
+
+impl Completion {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Done => "success",
+            Self::Denied => "remote access error",
+            Self::LocalFault => "local protection error",
+            Self::Failed(cause) => cause,
+        }
+    }
+}
+
+/// Room for a chain in the library's form, so that posting allocates nothing.
+#[derive(Default)]
+struct SendList(Vec<sys::ibv_send_wr>);
+
+// SAFETY: its pointers are used only within the call that sets them.
+unsafe impl Send for SendList {}
 
 /// One end of a connection, with a completion queue of its own. Dropping it is a fence: from then
 /// on the NIC neither reads nor writes this host's memory on its behalf.
@@ -60,6 +89,7 @@ pub(in crate::transport::rdma) struct QueuePair {
     first_sequence: u32,
     /// Whether the other end may read and write through it.
     serves: bool,
+    list: SendList,
 }
 
 impl QueuePair {
@@ -104,23 +134,37 @@ impl QueuePair {
         // Numbers of queue pairs get reused. A random start keeps a new one from accepting the
         // packets of a writer that was fenced.
         let first_sequence = fastrand::u32(..SEQUENCE_NUMBERS);
-        Ok(Self { raw, completions, device: device.clone(), port, first_sequence, serves })
+        Ok(Self {
+            raw,
+            completions,
+            device: device.clone(),
+            port,
+            first_sequence,
+            serves,
+            list: SendList::default(),
+        })
     }
 
-    pub fn endpoint(&self, gid: Ipv6Addr, lid: u16, limits: Limits) -> Endpoint {
+    pub fn endpoint(&self, port: &PortState, route: &Route) -> Endpoint {
         // SAFETY: the queue pair is alive, and its number never changes.
         let queue_pair = unsafe { (*self.raw.as_ptr()).qp_num };
-        Endpoint { gid, lid, queue_pair, first_sequence: self.first_sequence, limits }
+        let first_sequence = self.first_sequence | if route.needs_grh { NEEDS_GRH } else { 0 };
+        Endpoint {
+            gid: route.gid.address,
+            lid: port.lid,
+            queue_pair,
+            first_sequence,
+            limits: port.limits,
+        }
     }
 
-    /// Joins this end to `peer`. `gid_index` is absent within one InfiniBand subnet, where packets
-    /// go by LID.
+    /// Joins this end to `peer`.
     pub fn connect(
         &self,
         peer: &Endpoint,
         negotiated: &Negotiated,
-        gid_index: Option<u8>,
-        traffic_class: u8,
+        route: &Route,
+        options: &Options,
     ) -> io::Result<()> {
         let remote_access = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ
             | sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
@@ -135,17 +179,18 @@ impl QueuePair {
             sq_psn: self.first_sequence,
             max_rd_atomic: reads_issued,
             max_dest_rd_atomic: reads_answered,
-            timeout: ACK_TIMEOUT_EXPONENT,
-            retry_cnt: RETRIES,
+            timeout: options.timeout_exponent,
+            retry_cnt: options.retries,
             ah_attr: sys::ibv_ah_attr {
                 port_num: self.port,
                 dlid: peer.lid,
-                is_global: gid_index.is_some().into(),
+                sl: options.service_level,
+                is_global: (route.needs_grh || peer.first_sequence & NEEDS_GRH != 0).into(),
                 grh: sys::ibv_global_route {
                     dgid: sys::ibv_gid { raw: peer.gid.octets() },
-                    sgid_index: gid_index.unwrap_or(0),
+                    sgid_index: route.gid.index,
                     hop_limit: HOP_LIMIT,
-                    traffic_class,
+                    traffic_class: options.traffic_class,
                     flow_label: 0,
                 },
                 ..Default::default()
@@ -186,7 +231,9 @@ impl QueuePair {
     /// The memory in `sges` is the NIC's to read or write, as each request says, until the chain
     /// has completed or this queue pair is dropped.
     pub unsafe fn post(&mut self, requests: &[WorkRequest], sges: &[Sge]) -> io::Result<()> {
-        let mut chain: Vec<_> = requests.iter().map(|one| work_request(one, sges)).collect();
+        let chain = &mut self.list.0;
+        chain.clear();
+        chain.extend(requests.iter().map(|one| work_request(one, sges)));
         let Some(last) = chain.last_mut() else { return Ok(()) };
         last.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
         let (first, mut refused) = (chain.as_mut_ptr(), null_mut());
@@ -203,6 +250,7 @@ impl QueuePair {
 
     /// How the oldest chain ended, if it has. After anything but `Done` the connection is dead.
     pub fn poll(&mut self) -> Option<Completion> {
+        use sys::ibv_wc_status::{IBV_WC_LOC_PROT_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR};
         let mut entry = sys::ibv_wc::default();
         // SAFETY: the queue is alive, and `entry` has room for the one completion asked for.
         let found = unsafe {
@@ -213,7 +261,8 @@ impl QueuePair {
             (0, _) => None,
             (..0, _) => Some(Completion::Failed("the completion queue broke")),
             (_, None) => Some(Completion::Done),
-            (_, Some((sys::ibv_wc_status::IBV_WC_REM_ACCESS_ERR, _))) => Some(Completion::Denied),
+            (_, Some((IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR, _))) => Some(Completion::Denied),
+            (_, Some((IBV_WC_LOC_PROT_ERR, _))) => Some(Completion::LocalFault),
             (_, Some((status, _))) => {
                 // SAFETY: it returns a static string for any status.
                 let name = unsafe { CStr::from_ptr((self.device.verbs.ibv_wc_status_str)(status)) };
