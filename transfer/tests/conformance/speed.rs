@@ -102,6 +102,71 @@ fn measure(setup: Setup) {
     }
 }
 
+/// Moves the same pages in one batch to one region, in one batch to 160, and in a batch for each of
+/// those. Returns the worst ratio of the second to the first, for the larger size.
+fn measure_regions(setup: Setup) -> f64 {
+    const REGIONS: usize = 160;
+    const PAGE: u64 = 32 << 10;
+    let _alone = MACHINE.write();
+    let (mut rig, mut worst) = (Rig::new(setup), 0f64);
+    println!("\n{setup:?}: shuffled pieces of 32 KiB, median of 21 rounds");
+    for pages in [1, 100] {
+        let (within, share) = scatter(&vec![PAGE; pages], 0, 1);
+        let bytes = REGIONS as u64 * share;
+        let local = rig.block(setup.local, bytes, 1);
+        let one: Remote = rig.far.ask(Order::Allocate(setup.remote, bytes));
+        let many: [Remote; REGIONS] =
+            std::array::from_fn(|_| rig.far.ask(Order::Allocate(setup.remote, share)));
+        let place = |start: &dyn Fn(u64) -> u64| -> Vec<_> {
+            let layer = |at: u64| {
+                let (local, remote) = (at * share, start(at));
+                within.iter().map(move |it| Piece {
+                    local: local + it.local,
+                    remote: remote + it.remote,
+                    ..*it
+                })
+            };
+            (0..REGIONS as u64).flat_map(layer).collect()
+        };
+        let (to_one, to_many) =
+            (place(&|at| one.address + at * share), place(&|at| many[at as usize].address));
+        worst = 0.0;
+        for (name, is_write) in [("write", true), ("read", false)] {
+            let batch = if is_write { Batch::write_at } else { Batch::read_at };
+            let shapes = [(&to_one, usize::MAX), (&to_many, usize::MAX), (&to_many, pages)];
+            let [one, many, serial] = shapes.map(|(pieces, per_call)| {
+                median(21, |_| {
+                    pieces
+                        .chunks(per_call)
+                        .for_each(|it| rig.run(&local, &batch(it, soon())).unwrap())
+                })
+            });
+            println!(
+                "{name} {} MiB: {one:.2?} in one region, {many:.2?} in {REGIONS}, {serial:.2?} in a batch for each",
+                bytes >> 20
+            );
+            worst = worst.max(many.div_duration_f64(one));
+        }
+        assert_same(&local.contents(), &value(1, bytes));
+    }
+    worst
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn regions_shm_and_tcp() {
+    for transport in [Shm, Tcp] {
+        measure_regions(Setup { transport, local: Heap, remote: Allocated });
+    }
+}
+
+#[test]
+#[ignore = "a benchmark that needs an NVIDIA GPU"]
+fn regions_nvlink() {
+    let ratio = measure_regions(Setup { transport: Nvlink, local: Cuda, remote: Cuda });
+    assert!(ratio <= 1.2, "160 regions take {ratio:.2} times as long as one");
+}
+
 macro_rules! benchmarks {
     ($($name:ident: $transport:expr, $local:expr, $remote:expr;)*) => {$(
         #[test]
