@@ -9,6 +9,7 @@ mod misconfigured;
 mod peers;
 mod rails;
 mod rig;
+mod slow_nic;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;

@@ -69,7 +69,7 @@ fn keys_to_freed_memory_do_not_open_what_is_registered_in_its_place() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
 fn local_memory_is_registered_only_while_it_is_prepared() {
-    // One rail: each registers memory when it first carries some, which is down to timing.
+    // One rail, since each registers the memory for itself.
     let pair = Pair::between("rxe0", "rxe2", "rdma", 256 * KIB);
     let mut pages = Pages::new(256 * KIB);
     let pieces = [Piece { local: pages.address(), ..whole(256 * KIB)[0] }];

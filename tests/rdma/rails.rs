@@ -1,11 +1,14 @@
 //! Striping, and rails that fail.
 
 use std::thread;
+use std::time::{Duration, Instant};
 
-use kvmesh_transfer::{ErrorKind, Transport};
+use kvmesh_transfer::{Batch, ErrorKind, Transport};
 
-use crate::rig::{Pair, Unplugged, broken_connections, bytes_on_rail, ip};
-use crate::support::{MIB, wait_for, wait_until};
+use crate::rig::{
+    Lossy, Pair, Unplugged, bytes_on_rail, contents, has_lost_one, ip, queue_pairs, whole,
+};
+use crate::support::{MIB, value, wait_for, wait_until};
 
 /// Transfers new patterns until one has crossed both rails, and returns the next version.
 fn use_both_rails(pair: &Pair, mut version: u64) -> u64 {
@@ -13,7 +16,7 @@ fn use_both_rails(pair: &Pair, mut version: u64) -> u64 {
         let before = [0, 1].map(bytes_on_rail);
         assert_eq!(pair.transfer(true, version).unwrap(), Transport::Rdma);
         version += 1;
-        [0, 1].iter().all(|&rail| bytes_on_rail(rail) > before[rail] + MIB).then_some(version)
+        [0, 1].iter().all(|&rail| bytes_on_rail(rail) > before[rail] + MIB / 4).then_some(version)
     })
 }
 
@@ -23,7 +26,7 @@ fn a_rail_that_goes_down_in_mid_transfer_fails_no_call_and_is_taken_back() {
     let pair = Pair::new("rdma", 24 * MIB);
     let mut version = use_both_rails(&pair, 0);
     for (rail, write) in [(0, true), (1, false)] {
-        let broken = broken_connections(rail);
+        let earlier = queue_pairs(rail);
         // The transfer may win the race with the command that takes the rail down.
         wait_until("a connection to break under a transfer", || {
             let before = bytes_on_rail(rail);
@@ -36,9 +39,32 @@ fn a_rail_that_goes_down_in_mid_transfer_fails_no_call_and_is_taken_back() {
                 assert_eq!(transfer.join().unwrap().unwrap(), Transport::Rdma);
             });
             version = use_both_rails(&pair, version + 1);
-            broken_connections(rail) > broken
+            has_lost_one(rail, &earlier)
         });
     }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run scripts/test-rdma"]
+fn a_rail_that_drops_packets_with_its_link_up_is_left_within_a_timeout_of_one_second() {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let (pair, pieces, mut version) = (Pair::new("rdma", MIB), whole(MIB), 0);
+    // A busy emulator may miss any one deadline, so each try starts again from two working rails.
+    let took = wait_for("one call to meet the lossy rail and succeed", || {
+        version = use_both_rails(&pair, version + 1);
+        let (bytes, earlier) = (value("lossy", version, MIB), queue_pairs(0));
+        pair.local.write(0, &bytes).unwrap();
+        let (_lossy, start) = (Lossy::new(), Instant::now());
+        let mut batch = Batch::write(pair.remote.id(), &pieces, start + TIMEOUT);
+        // As the store's client sets it.
+        batch.stall = Some(TIMEOUT / 3);
+        pair.peer.transfer_region(&pair.local, &batch).ok()?;
+        let took = start.elapsed();
+        assert!(contents(&pair.remote) == bytes);
+        has_lost_one(0, &earlier).then_some(took)
+    });
+    println!("the call took {took:.0?}");
+    assert!(kvmesh_transfer::rdma::report().ports.iter().all(|port| port.active));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The virtual machine's two Soft-RoCE rails, and engines at their ends.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvmesh_transfer::{Batch, Engine, EngineConfig, Peer, Piece, Region, Result, Transport};
 
@@ -48,6 +48,8 @@ pub struct Pair {
     pub remote: Region,
     pub near: Engine,
     pub far: Engine,
+    /// The stall timeout of its transfers.
+    pub stall: Option<Duration>,
 }
 
 impl Pair {
@@ -59,7 +61,14 @@ impl Pair {
         let near = Engine::start(config(near, transports)).unwrap();
         let far = listener_on(far, transports);
         let [local, remote] = [&near, &far].map(|engine| engine.allocate(bytes as u64).unwrap());
-        Self { peer: near.peer(&far.address().unwrap(), None), local, remote, near, far }
+        Self {
+            peer: near.peer(&far.address().unwrap(), None),
+            local,
+            remote,
+            near,
+            far,
+            stall: None,
+        }
     }
 
     /// Transfers the test pattern `version` from one region to the other, and checks it.
@@ -69,7 +78,8 @@ impl Pair {
         let bytes = value("pair", version, from.length() as usize);
         from.write(0, &bytes).unwrap();
         let (pieces, batch) = (whole(bytes.len()), if write { Batch::write } else { Batch::read });
-        let batch = batch(self.remote.id(), &pieces, deadline());
+        let mut batch = batch(self.remote.id(), &pieces, deadline());
+        batch.stall = self.stall;
         let transport = self.peer.transfer_region(&self.local, &batch)?;
         assert!(contents(to) == bytes, "version {version} has wrong bytes");
         Ok(transport)
@@ -98,10 +108,36 @@ pub fn bytes_on_rail(rail: usize) -> usize {
     ["tx", "rx"].map(|way| count(way).parse::<usize>().unwrap()).iter().sum()
 }
 
-/// How many connections on a rail have given up waiting for an acknowledgement.
-pub fn broken_connections(rail: usize) -> usize {
-    let counters = format!("/sys/class/infiniband/rxe{rail}/ports/1/hw_counters");
-    read(format!("{counters}/retry_exceeded_err")).parse().unwrap()
+/// The numbers of the queue pairs at the near end of a rail. They are not reused soon.
+pub fn queue_pairs(rail: usize) -> Vec<u64> {
+    let link = format!("rxe{rail}/1");
+    let listing =
+        run(Command::new("rdma").args(["--json", "resource", "show", "qp", "link", &link]));
+    let pairs: Vec<serde_json::Value> = serde_json::from_slice(&listing).unwrap();
+    pairs.iter().map(|pair| pair["lqpn"].as_u64().unwrap()).collect()
+}
+
+/// Whether one of the rail's `earlier` queue pairs has been destroyed.
+pub fn has_lost_one(rail: usize, earlier: &[u64]) -> bool {
+    let left = queue_pairs(rail);
+    earlier.iter().any(|number| !left.contains(number))
+}
+
+/// Rail 0 loses every packet for as long as this lives, with both its ports up: its frames go to an
+/// Ethernet address that nobody has.
+pub struct Lossy;
+
+impl Lossy {
+    pub fn new() -> Self {
+        ip("neighbour replace 192.0.2.2 dev near0 lladdr 02:00:00:00:00:01 nud permanent");
+        Self
+    }
+}
+
+impl Drop for Lossy {
+    fn drop(&mut self) {
+        ip("neighbour del 192.0.2.2 dev near0");
+    }
 }
 
 /// A rail is down for as long as this lives.
