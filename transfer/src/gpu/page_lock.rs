@@ -84,7 +84,8 @@ impl PageLocks {
     /// Copies spans of any number of mappings with one kernel.
     ///
     /// # Safety
-    /// Each span's local ranges are memory of `device`, and [`Self::lock_for`] has succeeded for it.
+    /// Each span's local ranges are memory of `device`, and [`Self::lock_for`] has succeeded for
+    /// it.
     pub unsafe fn copy<'a>(
         device: u32,
         spans: impl ExactSizeIterator<Item = (&'a Self, Span<'a>)> + Clone,

@@ -52,7 +52,8 @@ pub(crate) fn check_access(topology: &impl Topology, near: u32, far: u32) -> Res
 }
 
 /// Lets GPU `near` reach this process's own allocations on GPU `far`. It keeps a context on `far`,
-/// which takes much of that GPU's memory. Imports need none: they are given access as they are mapped.
+/// which takes much of that GPU's memory. Imports need none: they are given access as they are
+/// mapped.
 pub(crate) fn enable_access(topology: &impl Topology, near: u32, far: u32) -> Result<()> {
     if near == far {
         return Ok(());

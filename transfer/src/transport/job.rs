@@ -43,7 +43,8 @@ impl<'a> Part<'a> {
         self.span.iter().map(move |piece| Run::of(piece, base, direction))
     }
 
-    /// Cuts `parts` into groups of at most `max_bytes` and `max_pieces`, with nothing empty in them.
+    /// Cuts `parts` into groups of at most `max_bytes` and `max_pieces`, with nothing empty in
+    /// them.
     pub fn split(parts: &[Self], max_bytes: u64, max_pieces: usize) -> SmallVec<[Parts<'a>; 1]> {
         let mut groups = SmallVec::new();
         let (mut group, mut bytes, mut pieces) = (Parts::new(), 0, 0);

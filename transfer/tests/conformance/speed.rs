@@ -142,7 +142,8 @@ fn measure_regions(setup: Setup) -> f64 {
                 })
             });
             println!(
-                "{name} {} MiB: {one:.2?} in one region, {many:.2?} in {REGIONS}, {serial:.2?} in a batch for each",
+                "{name} {} MiB: {one:.2?} in one region, {many:.2?} in {REGIONS}, {serial:.2?} in \
+                 a batch for each",
                 bytes >> 20
             );
             worst = worst.max(many.div_duration_f64(one));

@@ -2,8 +2,8 @@
 //!
 //! Two hosts share no fence word and cannot see each other die, so a write through a mapping could
 //! never be fenced. A caller therefore only reads through one, and then confirms that the regions
-//! are still there. To write, it gathers the bytes into a staging buffer on its own GPU (the outbox),
-//! and asks the peer to pull them from there.
+//! are still there. To write, it gathers the bytes into a staging buffer on its own GPU (the
+//! outbox), and asks the peer to pull them from there.
 
 use std::collections::HashMap;
 use std::sync::Arc;

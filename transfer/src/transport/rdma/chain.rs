@@ -68,9 +68,9 @@ impl Chain {
         self.bytes = 0;
     }
 
-    /// Fills an empty chain from the front of `todo`, merging slices that are adjacent at the peer into
-    /// one request. `local` gives a slice's local key, and is passed the bytes in the chain so far.
-    /// Returns `None` if a slice has no key.
+    /// Fills an empty chain from the front of `todo`, merging slices that are adjacent at the peer
+    /// into one request. `local` gives a slice's local key, and is passed the bytes in the chain so
+    /// far. Returns `None` if a slice has no key.
     ///
     /// A write's acknowledgement means only that the peer's NIC has the bytes. So a chain of writes
     /// ends with a read of its last byte into `sink`: PCIe ordering makes that read wait until the

@@ -1,7 +1,7 @@
 //! Posting one job's chains on one rail, and reaping their completions.
 //!
-//! A *lane* is a queue pair that the job has checked out. No other job uses it meanwhile, so the job
-//! can cancel at any moment by destroying it.
+//! A *lane* is a queue pair that the job has checked out. No other job uses it meanwhile, so the
+//! job can cancel at any moment by destroying it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::topology::{Distance, Rail, nearest_rails};
 use crate::Error;
 
-/// A job has exclusive use of its connections. It takes further ones on a rail only while fewer than
-/// half of these are in use, so at least 16 jobs can use a rail at once.
+/// A job has exclusive use of its connections. It takes further ones on a rail only while fewer
+/// than half of these are in use, so at least 16 jobs can use a rail at once.
 const CONNECTIONS_PER_RAIL: usize = 32;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(8);

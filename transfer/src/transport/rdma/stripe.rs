@@ -220,8 +220,8 @@ impl<'a> StripedJob<'a> {
         self.breaks.iter().filter(|broken| **broken == rail).count()
     }
 
-    /// Destroys both ends of a rail's connections, and queues their chains again. They may be resent
-    /// only after that, or a late packet could land after the job has ended.
+    /// Destroys both ends of a rail's connections, and queues their chains again. They may be
+    /// resent only after that, or a late packet could land after the job has ended.
     fn recover(&mut self, at: usize, ending: Completion) -> Result<()> {
         let (initiator, Work { context, job, nics, .. }) = (self.initiator, &self.work);
         let (context, job, nics) = (*context, *job, *nics);
@@ -242,7 +242,8 @@ impl<'a> StripedJob<'a> {
             "the connection from {port} broke ({cause}); check its link and the peer's"
         ));
         match ending {
-            // Memory that was released under the job is staged from now on, and nothing is at fault.
+            // Memory that was released under the job is staged from now on, and nothing is at
+            // fault.
             Completion::LocalFault
                 if self.work.backlog.buffers.iter().any(|it| it.is_released()) => {}
             Completion::LocalFault if !was_staged => {

@@ -60,7 +60,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// All its memory seems to be at `memory`, such as `gpu 5` or `node 0`. It is really the host's.
+    /// All its memory seems to be at `memory`, such as `gpu 5` or `node 0`. It is really the
+    /// host's.
     pub fn new(description: &str, memory: &str, options: &Options) -> Self {
         static HOSTS: AtomicUsize = AtomicUsize::new(0);
         let host = (HOSTS.fetch_add(1, SeqCst) % 40 + 10).to_string();

@@ -60,8 +60,8 @@ impl MemoryRegion {
         source: Source<'_>,
         access: Permission,
     ) -> io::Result<Self> {
-        // Relaxed ordering lets writes pass each other on PCIe. Completions and reads still wait for
-        // them, and kvmesh relies on nothing else. A kernel without it ignores the flag.
+        // Relaxed ordering lets writes pass each other on PCIe. Completions and reads still wait
+        // for them, and kvmesh relies on nothing else. A kernel without it ignores the flag.
         let local = match device.relaxed_ordering {
             true => flags::IBV_ACCESS_LOCAL_WRITE | flags::IBV_ACCESS_RELAXED_ORDERING,
             false => flags::IBV_ACCESS_LOCAL_WRITE,

@@ -17,8 +17,8 @@ use crate::transport::rdma::options::Options;
 const HOP_LIMIT: u8 = 64;
 const SEQUENCE_NUMBERS: u32 = 1 << 24;
 
-/// Set in [`Endpoint::first_sequence`] by a port that needs a global route header on the packets that
-/// it receives. The message cannot grow, and every release ignores the bits above the number.
+/// Set in [`Endpoint::first_sequence`] by a port that needs a global route header on the packets
+/// that it receives. The message cannot grow, and every release ignores the bits above the number.
 const NEEDS_GRH: u32 = SEQUENCE_NUMBERS;
 
 pub(in crate::transport::rdma) type Sge = sys::ibv_sge;
