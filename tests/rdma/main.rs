@@ -11,6 +11,7 @@ mod numa;
 mod peers;
 mod rails;
 mod rig;
+mod slow_nic;
 mod store;
 #[path = "../support/mod.rs"]
 mod support;

@@ -151,7 +151,8 @@ impl Connection {
             return Err(Refusal::read_only(principal, "write").into());
         }
         for (transport, channel) in &self.channels {
-            let outcome = channel.supports(job.region, job.place).map(|()| attempt(&**channel));
+            let outcome =
+                channel.supports(job.first_region(), job.place).map(|()| attempt(&**channel));
             let reason: Cow<str> = match outcome {
                 Err(unsupported) => unsupported.into(),
                 Ok(Err(error)) if error.kind() == ErrorKind::NoTransport => {
@@ -255,6 +256,10 @@ impl Context for Connection {
         deadline: &Deadline,
     ) -> Result<()> {
         self.request(&Request::Check(region, token), deadline)?.decode()
+    }
+
+    fn regions(&self, deadline: &Deadline) -> Result<Vec<RegionInfo>> {
+        self.list_regions(deadline)
     }
 
     fn permits(&self) -> Option<&PermitCache> {
