@@ -5,9 +5,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use actix::Addr;
-use kvmesh_protocol::wire::handshake::{Greeter, Role};
-use kvmesh_protocol::wire::tls::Tls;
-use kvmesh_protocol::wire::{Address, Incarnation, Trust};
+use kvmesh_protocol::wire::{Address, Trust};
 use parking_lot::Mutex;
 
 use crate::server::{self, Server, Stop};
@@ -30,11 +28,7 @@ impl Master {
     /// does not wait for other masters. It needs no async runtime and installs no signal handler.
     pub fn start(mut config: MasterConfig) -> Result<Self, MasterError> {
         config.check()?;
-        let tls = Tls::load(&config.tls).map_err(|error| MasterError::Config(error.to_string()))?;
-        let greeter = Greeter {
-            tls,
-            ..Greeter::new(config.trust.clone(), Role::Master, Incarnation::mint())
-        };
+        let greeter = server::greeter(&config)?;
         let guard =
             crate::http::guard(&config, &greeter).map_err(|it| MasterError::Config(it.into()))?;
         let (listener, address) = listen(&config.listen, &config.trust)?;

@@ -93,6 +93,9 @@ pub struct PrefixStatus {
 pub struct AskPolicy {
     /// The prefix that the store is dedicated to.
     pub team: Option<String>,
+    /// The seed of its engine's incarnation. A store with a credential must have sent it on the
+    /// connection on which it joins.
+    pub seed: SecretKey,
     /// The [`StorePolicy::digest`] that it has.
     pub known: Option<u64>,
 }

@@ -40,7 +40,7 @@ pub(crate) struct Dialled {
 
 /// What one attempt found at an address.
 pub(crate) enum ProbeResult {
-    Leader(View, Dialled),
+    Leader(View, Box<Dialled>),
     /// With whether it can relay.
     Follower(View, bool),
     Unreachable(String),
@@ -78,7 +78,9 @@ pub(crate) fn probe(
                 }
             });
             let (result, open) = match asked.await {
-                Ok((view, dialled)) if view.serving => (ProbeResult::Leader(view, dialled), None),
+                Ok((view, dialled)) if view.serving => {
+                    (ProbeResult::Leader(view, dialled.into()), None)
+                }
                 Ok((view, dialled)) => {
                     (ProbeResult::Follower(view, dialled.version >= RELAY_VERSION), Some(dialled))
                 }

@@ -183,7 +183,7 @@ impl Driver {
     fn consider(&mut self, address: Address, result: ProbeResult) {
         let failure = match result {
             ProbeResult::Leader(view, dialled) if self.should_follow(&view) => {
-                return self.follow(address, &view, dialled);
+                return self.follow(address, &view, *dialled);
             }
             ProbeResult::Leader(..) => ProbeFailure::NotLeading,
             ProbeResult::Follower(view, can_relay) => {
@@ -250,7 +250,7 @@ impl Driver {
             && known.is_some_and(|it| view.cluster == Some(it.cluster) && view.term >= it.term)
         {
             tracing::info!("the leading master at {address} is reached directly again");
-            self.follow(address, &view, dialled);
+            self.follow(address, &view, *dialled);
         }
     }
 

@@ -49,8 +49,12 @@ fn guard(
     }
     if config.http_auth {
         guard.require_secret(&config.trust, move |trust, secret| {
-            let keyring = status.counters.engine.get().and_then(|engine| engine.keyring());
-            keyring.unwrap_or_default().identify_at_store(trust, secret)
+            let engine = status.counters.engine.get()?;
+            engine.keyring().unwrap_or_default().identify_at_store(
+                engine.incarnation(),
+                trust,
+                secret,
+            )
         })?;
     }
     Ok(guard)

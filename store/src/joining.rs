@@ -136,13 +136,18 @@ impl Joiner {
 
     async fn ask(&self, segments: &Segments, from: Option<&Earlier>, address: Address) -> Answer {
         let call = |request| self.master.call(request, Instant::now() + CALL_TIMEOUT);
-        // First, so that no caller is sent here before the store can check its credential.
         match self.policy.fetch(None, CALL_TIMEOUT).await {
+            // The leader's probe needs the tokens' keys. No credential is admitted before the join,
+            // as kept memory may turn out to be another team's.
+            Ok(Some(mut policy)) => {
+                policy.keyring.credentials.clear();
+                self.policy.apply(policy);
+            }
             Err(RpcError::Refused(Refusal::Invalid(_))) if self.config.team.is_some() => {
                 let text = "the leader's release has no dedicated stores; upgrade the masters";
                 return Err(Refusal::Busy(text.into()).into());
             }
-            Ok(_) | Err(RpcError::Refused(Refusal::Invalid(_))) => {}
+            Ok(None) | Err(RpcError::Refused(Refusal::Invalid(_))) => {}
             Err(error) => return Err(error),
         }
         let join = Join {

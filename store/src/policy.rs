@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::wire::keyring::Keyring;
-use kvmesh_protocol::{AskPolicy, Refusal, Request, Response};
+use kvmesh_protocol::{AskPolicy, Refusal, Request, Response, StorePolicy};
 use kvmesh_rpc::{MasterClient, RpcError};
 use kvmesh_transfer::Engine;
 use tokio::time::{sleep, timeout};
@@ -17,19 +17,22 @@ pub(crate) struct PolicyClient {
 }
 
 impl PolicyClient {
-    /// Applies the leader's policy if it is not the `known` one, and returns the digest in force.
+    /// The leader's policy, once that is not the `known` one. `None` if it stays so for a while.
     pub async fn fetch(
         &self,
         known: Option<u64>,
         within: Duration,
-    ) -> Result<Option<u64>, RpcError> {
-        let ask = Request::Policy(AskPolicy { team: self.team.clone(), known });
-        let Response::Policy(policy) = self.master.call(ask, Instant::now() + within).await? else {
-            return Ok(known);
-        };
+    ) -> Result<Option<StorePolicy>, RpcError> {
+        let ask = AskPolicy { team: self.team.clone(), seed: self.engine.seed(), known };
+        match self.master.call(Request::Policy(ask), Instant::now() + within).await? {
+            Response::Policy(policy) => Ok(Some(*policy)),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn apply(&self, policy: StorePolicy) {
         self.engine.forbid(&policy.forbidden_transports);
         self.engine.set_keyring(policy.keyring);
-        Ok(Some(policy.digest))
     }
 
     /// Keeps the policy current. While no master answers, the last one stays.
@@ -38,7 +41,11 @@ impl PolicyClient {
         loop {
             term.mark_unchanged();
             match self.fetch(known, 2 * AskPolicy::LONGEST_WAIT).await {
-                Ok(digest) => known = digest,
+                Ok(None) => {}
+                Ok(Some(policy)) => {
+                    known = Some(policy.digest);
+                    self.apply(policy);
+                }
                 // An older leader has no policy, and the next may be upgraded.
                 Err(RpcError::Refused(Refusal::Invalid(_))) => {
                     _ = timeout(AskPolicy::LONGEST_WAIT, term.changed()).await;
@@ -47,8 +54,7 @@ impl PolicyClient {
                     // A store that the masters turn away would never hear of a revocation.
                     if error.is_denial() {
                         known = None;
-                        let realm = self.engine.keyring().and_then(|keyring| keyring.realm);
-                        self.engine.set_keyring(Keyring { realm, ..Keyring::default() });
+                        self.engine.set_keyring(Keyring::default());
                     }
                     sleep(RETRY_PAUSE).await;
                 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::TcpStream;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use kvmesh::{CredentialOptions, Token, Trust};
 use kvmesh_fixtures::{Fixtures, variants};
@@ -53,7 +53,11 @@ fn control_plane(names: &Names) -> Vec<(Request, Allowed)> {
     let reserve = |id| Reserve { id, terms: PutTerms::plain(namespace()), objects: Vec::new() };
     let watch = |namespace| Watch { namespace, host: None, existing: false, cursor: None };
     let edit = |id| EditKeys { id, namespace: namespace(), keys: keys(), edit: Edit::Remove };
-    let policy = |team: Option<&str>| AskPolicy { team: team.map(Into::into), known: None };
+    let policy = |team: Option<&str>| AskPolicy {
+        team: team.map(Into::into),
+        seed: SecretKey([1; 32]),
+        known: None,
+    };
     let join = |team: Option<&str>| Join {
         address: "127.0.0.1:0".parse().unwrap(),
         incarnation: client,
@@ -313,4 +317,41 @@ fn every_request_is_allowed_to_exactly_the_credentials_that_its_rule_names() {
             assert_eq!(is_denied, !allowed.contains(kind), "{kind:?}: {request:?}: {response:?}");
         }
     }
+}
+
+#[test]
+fn a_team_joins_under_no_other_stores_incarnation_and_parks_no_large_request() {
+    let mut rig = Rig::plain(1, &[]);
+    let (secret, address) = (rig.writer("a"), rig.add_store(&[]).parse().unwrap());
+    let root = rig.root();
+    let peer = root.engine().unwrap().peer(&address, None).incarnation(Instant::now() + PATIENCE);
+    let mut team = connect(&rig.cluster.address(), &secret, Role::Client).unwrap();
+    let mut ask = |team_name| {
+        call(
+            &mut team,
+            Request::Policy(AskPolicy {
+                team: Some(team_name),
+                seed: SecretKey([1; 32]),
+                known: None,
+            }),
+        )
+    };
+    assert!(matches!(
+        ask(format!("a/{}", "x".repeat(MIB))),
+        Response::Refused(Refusal::Invalid(_))
+    ));
+    assert!(matches!(ask("a".into()), Response::Policy(_)));
+    let join = Join {
+        address,
+        incarnation: peer.unwrap(),
+        host: "host-0".into(),
+        labels: [(TEAM_LABEL.into(), "a".into())].into(),
+        segments: vec![SegmentOffer { region: RegionId(1), tier: Tier::Dram, bytes: 1 << 20 }],
+        disks: Vec::new(),
+    };
+    let answer = call(&mut team, Request::Join(join));
+    assert!(
+        matches!(&answer, Response::Refused(why) if why.to_string().contains("its own")),
+        "{answer:?}"
+    );
 }

@@ -33,7 +33,11 @@ impl Rig {
     fn start(masters: usize, has_tls: bool, flags: &[&str]) -> Self {
         let (files, authority) = (TempDir::new().unwrap(), Authority::new("first"));
         std::fs::write(files.path().join("token"), ROOT).unwrap();
-        let tls = has_tls.then(|| authority.issue(files.path(), &[&authority])).unwrap_or_default();
+        let tls = if has_tls {
+            authority.issue(files.path(), &[&authority])
+        } else {
+            TlsOptions::default()
+        };
         let mut rig = Self { cluster: Cluster::start(0, &[]), authority, tls, files };
         let own = rig.flags();
         let all: Vec<_> = own.iter().map(String::as_str).chain(flags.iter().copied()).collect();

@@ -1,6 +1,6 @@
 //! What TLS hides, and whom it turns away.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -8,6 +8,10 @@ use std::time::Instant;
 use kvmesh::transfer::{Engine, EngineConfig};
 use kvmesh::{Client, Put, PutOptions, TlsOptions, Token};
 use kvmesh_fixtures::Authority;
+use kvmesh_wire::Incarnation;
+use kvmesh_wire::handshake::{Callee, Greeter, Role};
+use kvmesh_wire::stream::Stream;
+use kvmesh_wire::tls::Tls;
 
 use crate::rig::{ROOT, Rig, assert_denied};
 use crate::run::{Commands, Server, assert_mentions, run};
@@ -206,4 +210,26 @@ fn large_batches_and_scattered_pieces_cross_tls_whole() {
         put_all(&client, &keys, bytes, &PutOptions::default());
         assert_stored(&client, &keys, bytes);
     }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_write_to_a_peer_that_is_gone_raises_no_signal() {
+    if child_role().is_none() {
+        return assert!(spawn_child(&[], "host").wait().success());
+    }
+    // SAFETY: this only restores what a program that is not written in Rust starts with.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let mut rig = Rig::encrypted(1, &[]);
+    let (address, trust) = (rig.cluster.address(), rig.options(ROOT, "", "tcp").trust);
+    let tls = Tls::load(&rig.tls).unwrap();
+    let greeter = Greeter { tls, ..Greeter::new(trust, Role::Client, Incarnation::mint()) };
+    let mut socket = TcpStream::connect(&address).unwrap();
+    let (tls, _) =
+        greeter.connect_blocking(&mut socket, Callee::at(&address.parse().unwrap())).unwrap();
+    let mut stream = Stream { socket, tls };
+    rig.cluster.masters[0].kill();
+    wait_until("a broken pipe", || {
+        stream.write(b"call").is_err_and(|it| it.kind() == ErrorKind::BrokenPipe)
+    });
 }

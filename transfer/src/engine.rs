@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{RecvTimeoutError, Sender};
+use kvmesh_wire::credential::SecretKey;
 use kvmesh_wire::handshake::{Greeter, Role};
-use kvmesh_wire::keyring::Keyring;
+use kvmesh_wire::keyring::{Keyring, incarnation_of};
 use kvmesh_wire::tls::Tls;
 use kvmesh_wire::{Address, Epoch, ForkGuard, Incarnation, RegionId, TlsOptions, Trust};
 use parking_lot::Mutex;
@@ -66,6 +67,7 @@ pub struct Engine(Arc<Running>);
 struct Running {
     local: Arc<LocalEngine>,
     peers: Arc<Peers>,
+    seed: SecretKey,
     next_region: AtomicU64,
     address: Option<Address>,
     server: Option<Arc<Server>>,
@@ -98,7 +100,8 @@ impl Engine {
             if address.port() == 0 { address.with_port(bound.port()) } else { address }
         });
 
-        let incarnation = Incarnation::mint();
+        let seed = SecretKey::mint()?;
+        let incarnation = incarnation_of(&seed);
         let local = Arc::new(LocalEngine {
             greeter: Greeter { tls, ..Greeter::new(trust, Role::Engine, incarnation) },
             forbidden: Mutex::default(),
@@ -115,6 +118,7 @@ impl Engine {
         let mut running = Running {
             local: local.clone(),
             peers: peers.clone(),
+            seed,
             // A random start keeps ids apart across restarts, and 52 bits keep them exact in JSON.
             next_region: AtomicU64::new((incarnation.to_bits() as u64) & ((1 << 52) - 1)),
             address,
@@ -321,6 +325,12 @@ impl Engine {
     #[doc(hidden)]
     pub fn set_keyring(&self, keyring: Keyring) {
         self.0.local.greeter.keyring.set(keyring);
+    }
+
+    /// What shows the leader that this engine's incarnation is its own.
+    #[doc(hidden)]
+    pub fn seed(&self) -> SecretKey {
+        self.0.seed
     }
 
     /// The keyring that was last set.

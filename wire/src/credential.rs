@@ -47,9 +47,9 @@ impl SecretKey {
     }
 
     /// A key for one purpose, from which `secret` cannot be recovered.
-    pub(crate) fn derive(secret: &[u8], purpose: &str, realm: Option<CredentialId>) -> Self {
+    pub(crate) fn derive(secret: &[u8], purpose: &str, subject: &[u8]) -> Self {
         let mac = keyed_mac(secret).chain_update("kvmesh ").chain_update(purpose);
-        Self(mac.chain_update(id_bytes(realm)).finalize().into_bytes().into())
+        Self(mac.chain_update(subject).finalize().into_bytes().into())
     }
 }
 
@@ -96,11 +96,6 @@ pub fn format_credential(id: CredentialId, key: &SecretKey) -> String {
 pub fn parse_credential(text: &str) -> Option<(CredentialId, SecretKey)> {
     let (id, key) = text.strip_prefix(TEXT_PREFIX)?.split_once('-')?;
     Some((id.parse().ok()?, SecretKey(hex::FromHex::from_hex(key).ok()?)))
-}
-
-/// Zeros stand for no credential.
-pub(crate) fn id_bytes(id: Option<CredentialId>) -> [u8; 8] {
-    id.map_or(0, |id| id.0).to_le_bytes()
 }
 
 pub(crate) fn keyed_mac(key: &[u8]) -> Hmac<Sha256> {

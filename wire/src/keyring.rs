@@ -1,9 +1,12 @@
 //! Whom a listener admits, and the keys with which it checks their proofs.
 //!
 //! A master has every credential's key, from the catalog. A store gets keys from the leader that are
-//! derived for its *realm*: the credential that it runs under, or none if it has the cluster token.
-//! Callers derive the same from their own secret. So a store that a team runs can check the cluster
-//! token and other credentials, but holds nothing that a master or another team's store accepts.
+//! derived for its incarnation, and callers derive the same from their own secret. So a store that a
+//! team runs can check the cluster token and other credentials, but holds nothing that a master or
+//! another store accepts, or with which it could pose as one.
+//!
+//! The leader must know that the incarnation is the asker's own. So an incarnation is the hash of a
+//! random *seed*, which an engine tells the leader alone.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -11,9 +14,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Trust;
 use crate::credential::{CredentialId, Principal, SecretKey};
 use crate::token::Secret;
+use crate::{Incarnation, Trust};
 
 /// One credential in a [`Keyring`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,9 +32,7 @@ pub struct KeyringEntry {
 /// The credentials that a listener admits.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Keyring {
-    /// The credential for which a store's keys are derived.
-    pub realm: Option<CredentialId>,
-    /// The keys of the cluster tokens, for a store that has a realm and so lacks the tokens.
+    /// The keys of the cluster tokens, for a store that runs under a credential.
     pub tokens: Vec<SecretKey>,
     /// By id.
     pub credentials: BTreeMap<CredentialId, KeyringEntry>,
@@ -66,23 +67,23 @@ impl Keyring {
         }
     }
 
-    /// From a master's keyring, the one for a store of `realm` that admits the `chosen` credentials.
+    /// From a master's keyring, the one for a `store` that admits the `chosen` credentials, and the
+    /// tokens in `trust` if that is given.
     pub fn for_store(
         &self,
-        trust: &Trust,
-        realm: Option<CredentialId>,
+        store: Incarnation,
+        trust: Option<&Trust>,
         chosen: impl IntoIterator<Item = CredentialId>,
     ) -> Self {
-        let secrets = trust.secrets();
+        let secrets = trust.map(Trust::secrets);
         let tokens =
-            secrets.accepted.iter().filter(|it| realm.is_some() && it.credential.is_none());
+            secrets.iter().flat_map(|it| &it.accepted).filter(|it| it.credential.is_none());
         let derived = |id| {
             let entry = self.credentials.get(&id)?;
-            Some((id, KeyringEntry { key: Some(engine_key(&entry.key?.0, realm)), ..*entry }))
+            Some((id, KeyringEntry { key: Some(engine_key(&entry.key?.0, store)), ..*entry }))
         };
         Self {
-            realm,
-            tokens: tokens.map(|token| engine_key(&token.key, realm)).collect(),
+            tokens: tokens.map(|token| engine_key(&token.key, store)).collect(),
             credentials: chosen.into_iter().filter_map(derived).collect(),
         }
     }
@@ -98,21 +99,30 @@ impl Keyring {
         known.is(&presented).then_some(Principal::Credential(id))
     }
 
-    /// Who presents `text` to a store.
-    pub fn identify_at_store(&self, trust: &Trust, text: &str) -> Option<Principal> {
+    /// Who presents `text` to a `store`. One that a team runs takes no token this way, so that no
+    /// scraper is set up to send it there.
+    pub fn identify_at_store(
+        &self,
+        store: Incarnation,
+        trust: &Trust,
+        text: &str,
+    ) -> Option<Principal> {
         let presented = Secret::parse(text);
-        let derived = engine_key(&presented.key, self.realm);
-        match presented.credential {
-            Some(id) => (self.find(id).ok()?.0 == derived).then_some(Principal::Credential(id)),
-            None if self.tokens.contains(&derived) => Some(presented.principal()),
-            None => self.identify(trust, text),
-        }
+        let Some(id) = presented.credential else { return self.identify(trust, text) };
+        (self.find(id).ok()?.0 == engine_key(&presented.key, store))
+            .then_some(presented.principal())
     }
 }
 
-/// The key that proves `secret` to a transfer engine of `realm`.
-pub(crate) fn engine_key(secret: &[u8], realm: Option<CredentialId>) -> SecretKey {
-    SecretKey::derive(secret, "engine", realm)
+/// The key that proves `secret` to one transfer engine.
+pub(crate) fn engine_key(secret: &[u8], engine: Incarnation) -> SecretKey {
+    SecretKey::derive(secret, "engine", &engine.to_bits().to_le_bytes())
+}
+
+/// The incarnation of the engine that has this seed.
+pub fn incarnation_of(seed: &SecretKey) -> Incarnation {
+    let SecretKey(hash) = SecretKey::derive(&seed.0, "incarnation", &[]);
+    Incarnation::from_bits(u128::from_le_bytes(std::array::from_fn(|at| hash[at])))
 }
 
 /// A listener's current keyring, shared with whatever keeps it current. A transfer engine that no

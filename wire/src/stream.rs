@@ -1,6 +1,6 @@
 //! A connection that may be encrypted, over a blocking or an async socket.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, Read, Write};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
 
@@ -128,10 +128,6 @@ impl<S: AsyncRead + Unpin> Read for Polled<'_, '_, S> {
 impl<S: AsyncWrite + Unpin> Write for Polled<'_, '_, S> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         blocked_if_pending(Pin::new(&mut *self.0).poll_write(self.1, bytes))
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        blocked_if_pending(Pin::new(&mut *self.0).poll_write_vectored(self.1, slices))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -84,7 +84,7 @@ impl Secret {
     }
 
     fn fingerprint(&self) -> SecretKey {
-        SecretKey::derive(&self.key, "fingerprint", None)
+        SecretKey::derive(&self.key, "fingerprint", &[])
     }
 }
 

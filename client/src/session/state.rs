@@ -8,7 +8,7 @@ use std::time::Duration;
 use actix::Actor;
 use kvmesh_protocol::Request;
 use kvmesh_protocol::wire::tls::Tls;
-use kvmesh_protocol::wire::{Address, ForkGuard};
+use kvmesh_protocol::wire::{Address, ForkGuard, Incarnation};
 use kvmesh_rpc::{MasterClient, SystemThread};
 use kvmesh_transfer::{Engine, EngineConfig};
 use parking_lot::Mutex;
@@ -57,7 +57,9 @@ impl Session {
         let tls = Tls::load(&options.tls).map_err(|error| Error::new(ErrorKind::Invalid, error))?;
         let engine = Engine::start(config)?;
         let incarnation = engine.incarnation();
-        let (epochs, holds) = (Arc::<EpochPool>::default(), Arc::new(Holds::new(incarnation)));
+        // Whoever knows a hold's id can release it, and every store sees the engine's incarnation.
+        let (epochs, holds) =
+            (Arc::<EpochPool>::default(), Arc::new(Holds::new(Incarnation::mint())));
         let links = Arc::new(Links::new(engine.clone(), options.host.clone()));
         let counters = Arc::<Counters>::default();
         let start_actors = {

@@ -11,7 +11,7 @@ use kvmesh_protocol::{
 
 use crate::catalog::Catalog;
 use crate::catalog::teams::Credential;
-use crate::catalog::types::{StoreId, WriterId};
+use crate::catalog::types::{DiskOffer, StoreId, WriterId};
 
 /// The length of a name is checked later, so a denial quotes no more than this.
 const MAX_QUOTED_BYTES: usize = 1024;
@@ -158,13 +158,13 @@ fn check(catalog: &Catalog, credential: &Credential, need: &Need) -> Result<(), 
         Need::Write(namespace, _) => namespace.map_or(Ok(()), covers),
         Need::Epochs(_) => Ok(()),
         Need::Team(team) => owns(team),
-        // Callers prove their secrets to an incarnation, so another store's may not be claimed.
+        // Whoever offers a disk takes it from the store that had it.
         Need::Offer(join) => {
-            let namesakes = catalog
-                .registrations()
-                .filter(|it| it.offer.incarnation == join.incarnation.into());
             owns(team_of(&join.labels))?;
-            namesakes.map(|it| it.offer.team()).try_for_each(owns)
+            let is_offered = |disk: &DiskOffer| join.disks.iter().any(|it| disk.id == it.id.into());
+            let holders =
+                catalog.registrations().filter(|it| it.offer.disks.iter().any(is_offered));
+            holders.map(|it| it.offer.team()).try_for_each(owns)
         }
         // A store that is not present can do nothing, and must learn that it was given up.
         Need::Store(member) => match catalog.stores().get(&StoreId::from(member.store)) {

@@ -1,39 +1,35 @@
-//! Clients and stores: their connections, and their open requests.
+//! Serving the requests of all clients and stores.
 
 use std::collections::VecDeque;
-use std::io;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
+use kvmesh_protocol::limits::check_name;
 use kvmesh_protocol::wire::audit::{self, Actor};
 use kvmesh_protocol::wire::credential::Principal;
-use kvmesh_protocol::wire::handshake::{Greeted, Role};
-use kvmesh_protocol::wire::stream::Stream;
+use kvmesh_protocol::wire::handshake::Role;
+use kvmesh_protocol::wire::keyring::incarnation_of;
 use kvmesh_protocol::wire::{Address, admission, codec};
-use kvmesh_protocol::{AskPolicy, Call, Refusal, Reply, Request, Response, StoreId};
-use tokio::net::TcpStream;
-use tokio::sync::oneshot;
+use kvmesh_protocol::{AskPolicy, Call, Refusal, Request, Response, StoreId};
 
-use super::admission::Admission;
 use super::answer_size::{heap_bytes, may_have_large_answer};
-use super::busy_poll::{BusyPoll, Predictor};
-use super::framing::{Inbound, Outbox};
-use super::mailbox::{Batch, CallerEvent, CallerId, NewCaller, Shared};
+use super::busy_poll::BusyPoll;
+use super::caller::{Caller, MAX_UNREAD_BYTES};
+use super::mailbox::{Batch, CallerEvent, CallerId, Shared};
+use super::policy::Policy;
 use super::{acts, probe};
 use crate::config::{MasterConfig, is_dialable};
 use crate::metrics::{self, Timings};
 use crate::raft::{Node, RequestId};
-use crate::state::{HostId, Now, Origin};
+use crate::state::{HostId, Origin};
 
 /// Every valid request is shorter. A longer one is refused undecoded, to bound memory.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
+/// The same for a join, which is kept for as long as its store is being probed.
+const MAX_OFFER_BYTES: usize = 512 << 10;
 const MAX_OPEN_PER_CALLER: usize = 16_384;
 const MAX_OPEN: usize = 1 << 20;
-/// A caller is not served while more than this many bytes of its replies are unsent, whether they
-/// wait for it to read or for the other masters.
-const MAX_UNREAD_BYTES: usize = 1 << 20;
 /// While more than this waits for the other masters in all, requests with large answers are refused.
 const MAX_WAITING_BYTES: usize = 256 << 20;
 /// The most calls of one connection that are served before the next connection's.
@@ -46,69 +42,6 @@ const MAX_PROBES: u64 = 1024;
 const DESCRIPTORS_PER_PROBE: u64 = 32;
 /// How often callers are checked for a withdrawn token or an expired credential.
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
-
-struct Caller {
-    outbox: Arc<Outbox>,
-    /// The protocol version agreed with it.
-    version: u16,
-    /// Our end of its connection.
-    local: Address,
-    role: Role,
-    principal: Principal,
-    /// Its address, for the audit trail.
-    from: Arc<str>,
-    /// Dropping this closes its connection.
-    _hang_up: oneshot::Sender<()>,
-    /// A store's long poll for its policy, and when that ends.
-    awaits_policy: Option<(RequestId, AskPolicy, Instant)>,
-    /// As its last link report had it. Every client that is in use sends those.
-    host: Option<HostId>,
-    predictor: Predictor,
-    open: usize,
-    stores: Vec<StoreId>,
-}
-
-impl Caller {
-    fn new(NewCaller { outbox, local, from, greeted, hang_up }: NewCaller) -> Self {
-        Self {
-            outbox,
-            version: greeted.version,
-            local,
-            role: greeted.role,
-            principal: greeted.caller,
-            from: from.to_string().into(),
-            _hang_up: hang_up,
-            awaits_policy: None,
-            host: None,
-            predictor: Predictor::default(),
-            open: 0,
-            stores: Vec::new(),
-        }
-    }
-
-    /// The prefix of its credential, if it has one and that allows `request`. Only a serving leader
-    /// can tell.
-    fn authorize(
-        &self,
-        request: &Request,
-        node: &mut Node,
-        now: Now,
-    ) -> Result<Option<Arc<str>>, Response> {
-        let Some(id) = self.principal.credential() else { return Ok(None) };
-        if !node.is_serving() {
-            return Err(Response::View(node.view()));
-        }
-        let state = node.state().expect("a serving leader has a state");
-        state.authorize(id, request, now).map(Some).map_err(|denial| {
-            audit::denial(Actor::Proved(self.principal), &self.from, denial.action, &denial.reason);
-            Response::Refused(denial.refusal(id))
-        })
-    }
-
-    fn send(&self, call: u64, response: Response) -> io::Result<()> {
-        self.outbox.push(self.version, &Reply { id: call, response })
-    }
-}
 
 struct OpenRequest {
     caller: CallerId,
@@ -126,7 +59,7 @@ struct OpenRequest {
 pub(super) struct Callers {
     shared: Arc<Shared>,
     timings: Timings,
-    admission: Admission,
+    policy: Policy,
     review_at: Instant,
     connected: HashMap<CallerId, Caller>,
     open: HashMap<RequestId, OpenRequest>,
@@ -142,48 +75,12 @@ pub(super) struct Callers {
     busy_poll: Option<BusyPoll>,
 }
 
-pub(super) async fn serve(
-    stream: Stream<TcpStream>,
-    from: SocketAddr,
-    id: CallerId,
-    greeted: Greeted,
-    shared: &Shared,
-) -> io::Result<()> {
-    let (outbox, local) = (Arc::new(Outbox::default()), stream.socket.local_addr()?);
-    let local = SocketAddr::new(IpAddr::to_canonical(&local.ip()), local.port()).into();
-    let (hang_up, hung_up) = oneshot::channel();
-    let caller = NewCaller { outbox: outbox.clone(), local, from, greeted, hang_up };
-    shared.caller_event(CallerEvent::Connected(id, caller.into()));
-    let (reader, writer) = tokio::io::split(stream);
-    let read = async {
-        let mut inbound = Inbound::new(reader, &shared.caller_budget);
-        let mut frames = VecDeque::new();
-        loop {
-            if frames.is_empty() {
-                inbound.receive(&mut frames).await?;
-            }
-            outbox.drained_to(MAX_UNREAD_BYTES).await;
-            let (rest, served) = oneshot::channel();
-            shared.caller_event(CallerEvent::Calls(Batch { caller: id, frames, rest }));
-            frames = served.await.map_err(|_| io::Error::other("it sent what is not a call"))?;
-        }
-    };
-    let ended = tokio::select! {
-        biased;
-        ended = outbox.write_loop(writer) => ended,
-        ended = read => ended,
-        _ = hung_up => Ok(()),
-    };
-    shared.caller_event(CallerEvent::Closed(id));
-    ended
-}
-
 impl Callers {
     pub fn new(shared: Arc<Shared>, timings: Timings, config: &MasterConfig) -> Self {
         let (connected, open, waiting, polling) = Default::default();
         let busy_poll = config.busy_poll.then(BusyPoll::default);
         Self {
-            admission: Admission::new(shared.greeter.clone(), config.forbidden_transports.clone()),
+            policy: Policy::new(shared.greeter.clone(), config.forbidden_transports.clone()),
             review_at: Instant::now(),
             shared,
             timings,
@@ -309,17 +206,16 @@ impl Callers {
     /// Follows changes to the credentials and the tokens: hangs up on callers who are no longer
     /// admitted, and tells the stores.
     pub fn review(&mut self, node: &mut Node) {
-        let has_changed =
-            node.state().is_some_and(|state| self.admission.follow(state.credentials()));
+        let has_changed = node.state().is_some_and(|state| self.policy.follow(state.credentials()));
         let now = Instant::now();
         if !has_changed && now < self.review_at {
             return;
         }
         self.review_at = now + REVIEW_EVERY;
-        self.admission.reread_tokens();
+        self.policy.reread_tokens();
         for id in self.connected.keys().copied().collect::<Vec<_>>() {
             let Caller { principal, from, .. } = &self.connected[&id];
-            let Some(reason) = self.admission.lapse(*principal) else {
+            let Some(reason) = self.policy.lapse(*principal) else {
                 self.answer_policy(id, now);
                 continue;
             };
@@ -335,6 +231,7 @@ impl Callers {
     fn await_policy(&mut self, id: CallerId, request_id: RequestId, ask: &AskPolicy) {
         let (caller, now) =
             (self.connected.get_mut(&id).expect("it has just called"), Instant::now());
+        caller.engine = Some(incarnation_of(&ask.seed));
         let waiting = (request_id, ask.clone(), now + AskPolicy::LONGEST_WAIT - 2 * REVIEW_EVERY);
         if let Some((superseded, ..)) = caller.awaits_policy.replace(waiting) {
             self.reply(superseded, Response::Done);
@@ -345,13 +242,13 @@ impl Callers {
     /// Answers a store's long poll, if its policy is out of date or its time is up.
     fn answer_policy(&mut self, id: CallerId, now: Instant) {
         let Some(caller) = self.connected.get_mut(&id) else { return };
-        let realm = caller.principal.credential();
-        let is_current = |ask: &AskPolicy| ask.known == Some(self.admission.digest_for(realm));
+        let store = caller.principal;
+        let is_current = |ask: &AskPolicy| ask.known == Some(self.policy.digest_for(store));
         let due = caller.awaits_policy.take_if(|(_, ask, until)| !is_current(ask) || *until <= now);
         let Some((request_id, ask, _)) = due else { return };
         let response = match is_current(&ask) {
             true => Response::Done,
-            false => Response::Policy(self.admission.policy_for(realm, ask.team.as_deref()).into()),
+            false => Response::Policy(self.policy.for_store(store, &ask).into()),
         };
         self.reply(request_id, response);
     }
@@ -472,9 +369,19 @@ fn decode_call(frame: &[u8]) -> Result<Call, String> {
         let bytes = frame.len();
         return Err(format!("a request of {bytes} bytes exceeds the limit of 16 MiB; split it"));
     }
-    codec::decode(frame).map_err(|error| {
+    let call: Call = codec::decode(frame).map_err(|error| {
         format!("the master cannot read this request ({error}); upgrade it if the caller is newer")
-    })
+    })?;
+    match &*call.request {
+        Request::Policy(AskPolicy { team: Some(team), .. }) => {
+            check_name("prefix", team).map_err(|it| it.to_string())?
+        }
+        request if request.offer().is_some() && frame.len() > MAX_OFFER_BYTES => {
+            return Err("a store's offer exceeds the limit of 512 KiB; give it fewer labels".into());
+        }
+        _ => {}
+    }
+    Ok(call)
 }
 
 #[cfg(test)]

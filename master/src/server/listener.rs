@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use super::framing::{read_one, write_one};
 use super::mailbox::{CallerId, Shared};
 use super::socket::{HANDSHAKE_TIMEOUT, set_options};
-use super::{callers, peers, relay};
+use super::{caller, peers, relay};
 
 /// The most connections of clients and stores. Other masters do not count against it.
 const MAX_CALLERS: usize = 16_384;
@@ -89,7 +89,7 @@ impl Acceptor {
         }
         match greeted.role {
             Role::Relay => relay::serve(admit(stream), greeted, shared).await,
-            _ => callers::serve(admit(stream), from, id, greeted, shared).await,
+            _ => caller::serve(admit(stream), from, id, greeted, shared).await,
         }
     }
 

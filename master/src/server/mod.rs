@@ -4,16 +4,17 @@
 
 mod actor;
 mod acts;
-mod admission;
 mod answer_size;
 mod bootstrap;
 mod busy_poll;
+mod caller;
 mod callers;
 mod framing;
 mod introduction;
 mod listener;
 mod mailbox;
 mod peers;
+mod policy;
 mod probe;
 #[cfg(test)]
 mod protocol_1_tests;
@@ -31,7 +32,9 @@ use std::time::Instant;
 
 use actix::{Addr, AsyncContext, Context};
 use kvmesh_protocol::Member;
-use kvmesh_protocol::wire::handshake::Greeter;
+use kvmesh_protocol::wire::Incarnation;
+use kvmesh_protocol::wire::handshake::{Greeter, Role};
+use kvmesh_protocol::wire::tls::Tls;
 use tokio::sync::oneshot;
 use tokio::time::MissedTickBehavior;
 
@@ -45,6 +48,12 @@ use crate::metrics::Timings;
 use crate::raft::{LoadedSnapshot, Node, Recovered, TICK};
 use crate::storage::{DataDir, DiskWriter, Identity};
 use crate::{MasterConfig, MasterError};
+
+/// The master's side of every handshake.
+pub(crate) fn greeter(config: &MasterConfig) -> Result<Greeter, MasterError> {
+    let tls = Tls::load(&config.tls).map_err(|error| MasterError::Config(error.to_string()))?;
+    Ok(Greeter { tls, ..Greeter::new(config.trust.clone(), Role::Master, Incarnation::mint()) })
+}
 
 /// Runs a master on this thread until it is stopped or fails.
 pub(crate) fn run(

@@ -22,6 +22,7 @@ pub(super) unsafe fn send_ranges(
     ranges: impl Ranges,
     deadline: &Deadline,
 ) -> Result<()> {
+    session.allow_vectored_writes();
     let mut send = |mut bytes: &[u8]| -> Result<()> {
         while !bytes.is_empty() {
             bytes = &bytes[retry_io(deadline, || session.write(&mut Raw(socket), bytes))?..];

@@ -2,23 +2,22 @@
 
 use std::io::{self, Read, Write};
 
-use hmac::{Hmac, Mac};
-use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::error::HandshakeError;
 use super::hello::{Hello, MAGIC, Role, VERSIONS, Versions};
-use crate::credential::{CredentialId, Principal, id_bytes, keyed_mac};
-use crate::keyring::{Keyring, Lapse, SharedKeyring, engine_key};
+use super::proof::{
+    Candidate, Proof, Side, Transcript, candidates, proof_key, refusal_of, verdict, verdict_on,
+};
+use crate::credential::{CredentialId, Principal};
+use crate::keyring::SharedKeyring;
 use crate::stream::{Blocking, Stream, TLS_FIRST_BYTE, run_blocking};
 use crate::tls::{Session, Tls};
-use crate::token::{Secret, Secrets};
 use crate::{Address, Incarnation, SHARD, Trust};
 
 const CREDENTIALS_VERSION: u16 = 3;
 
 type Result<T, E = HandshakeError> = std::result::Result<T, E>;
-type Proof = [u8; 32];
 
 /// Our side of a handshake.
 #[derive(Clone, Debug)]
@@ -66,53 +65,6 @@ pub struct Greeted {
     pub caller: Principal,
     /// Whether the caller may only read.
     pub read_only: bool,
-}
-
-/// The listener's last byte.
-mod verdict {
-    pub const ADMITTED: u8 = 0;
-    pub const READ_ONLY: u8 = 1;
-    pub const WRONG_SECRET: u8 = 2;
-    pub const UNKNOWN: u8 = 3;
-    pub const REVOKED: u8 = 4;
-    pub const EXPIRED: u8 = 5;
-    pub const TLS_REQUIRED: u8 = 6;
-}
-
-#[derive(Clone, Copy)]
-enum Side {
-    Caller,
-    Listener,
-}
-
-/// What proofs cover.
-struct Transcript(Vec<u8>);
-
-impl Transcript {
-    fn new(caller: &Hello, listener: &Hello, tls: Option<&Session>) -> io::Result<Self> {
-        let binding = tls.map(Session::channel_binding).transpose()?;
-        Ok(Self([&caller.0[..], &listener.0, binding.as_slice().as_flattened()].concat()))
-    }
-
-    fn mac(&self, key: &[u8], side: Side) -> Hmac<Sha256> {
-        keyed_mac(key).chain_update([side as u8]).chain_update(&self.0)
-    }
-
-    fn prove(&self, key: &[u8], side: Side) -> Proof {
-        self.mac(key, side).finalize().into_bytes().into()
-    }
-
-    fn is_proved(&self, key: &[u8], side: Side, proof: &Proof) -> bool {
-        self.mac(key, side).verify_slice(proof).is_ok()
-    }
-}
-
-/// The key that proves `secret` to a listener with this role and realm.
-fn proof_key(secret: &Secret, listener: Role, realm: Option<CredentialId>) -> Vec<u8> {
-    match (listener, secret.credential.or(realm)) {
-        (Role::Engine, Some(_)) => engine_key(&secret.key, realm).0.into(),
-        _ => secret.key.clone(),
-    }
 }
 
 impl Greeter {
@@ -196,17 +148,17 @@ impl Greeter {
         }
         let mut transcript = Transcript::new(&ours, &theirs, stream.tls.as_ref())?;
         let (secrets, mut message) = (self.trust.secrets(), Vec::new());
-        let (secret, realm) = if version >= CREDENTIALS_VERSION {
-            let realm = read_id(stream).await?;
+        let (secret, has_token) = if version >= CREDENTIALS_VERSION {
+            let has_credential = stream.read_u8().await?;
             message.extend(id_bytes(secrets.offered().credential));
-            transcript.0.extend(id_bytes(realm).iter().chain(&message));
-            (secrets.offered(), realm)
+            transcript.0.extend([has_credential].iter().chain(&message));
+            (secrets.offered(), has_credential == 0)
         } else if secrets.offered().credential.is_some() {
             return Err(HandshakeError::NoCredentials);
         } else {
-            (secrets.whole(), None)
+            (secrets.whole(), true)
         };
-        let key = proof_key(secret, role, realm);
+        let key = proof_key(secret, &theirs, has_token);
         message.extend(transcript.prove(&key, Side::Caller));
         stream.write_all(&message).await?;
 
@@ -241,34 +193,31 @@ impl Greeter {
         }
         let theirs = read_hello(&mut stream, first).await?;
         let (secrets, keyring) = (self.trust.secrets(), self.keyring.get());
-        let realm = keyring.as_ref().map_or(secrets.offered().credential, |it| it.realm);
+        let has_token = secrets.offered().credential.is_none();
         let agreed = self.agree(&theirs);
         let has_ids = agreed.as_ref().is_ok_and(|(_, version)| *version >= CREDENTIALS_VERSION);
         // Sent even to a caller that we will refuse, so that it can name both versions.
-        let realm_bytes = has_ids.then(|| id_bytes(realm));
-        stream.write_all(&[&ours.0, realm_bytes.as_slice().as_flattened()].concat()).await?;
+        let has_credential = has_ids.then_some(u8::from(!has_token));
+        stream.write_all(&[&ours.0, has_credential.as_slice()].concat()).await?;
         let (role, version) = agreed?;
 
         let mut transcript = Transcript::new(&theirs, &ours, stream.tls.as_ref())?;
         let (mut credential, mut proof) = (None, Proof::default());
         if has_ids {
             credential = read_id(&mut stream).await?;
-            transcript.0.extend([realm, credential].map(id_bytes).as_flattened());
+            transcript.0.extend(has_credential.into_iter().chain(id_bytes(credential)));
         }
         stream.read_exact(&mut proof).await?;
         let checked = match tls {
             Some(tls) if stream.tls.is_none() && !tls.is_optional() => {
                 Err(HandshakeError::TlsRequired)
             }
-            _ => {
-                self.candidates(credential, realm, &secrets, keyring.as_deref()).and_then(|keys| {
-                    let is_proved =
-                        |it: &Candidate| transcript.is_proved(&it.key, Side::Caller, &proof);
-                    let wrong =
-                        credential.map_or(HandshakeError::WrongToken, HandshakeError::WrongKey);
-                    keys.into_iter().find(is_proved).ok_or(wrong)
-                })
-            }
+            _ => candidates(credential, &ours, &secrets, keyring.as_deref()).and_then(|keys| {
+                let is_proved =
+                    |it: &Candidate| transcript.is_proved(&it.key, Side::Caller, &proof);
+                let wrong = credential.map_or(HandshakeError::WrongToken, HandshakeError::WrongKey);
+                keys.into_iter().find(is_proved).ok_or(wrong)
+            }),
         };
         let proved = checked.as_ref().map(|it| transcript.prove(&it.key, Side::Listener));
         let mut answer = proved.unwrap_or_default().to_vec();
@@ -279,44 +228,6 @@ impl Greeter {
             stream,
             Greeted { role, incarnation: theirs.incarnation(), version, caller, read_only },
         ))
-    }
-
-    /// The keys that a caller who names `credential` may have proved.
-    fn candidates(
-        &self,
-        credential: Option<CredentialId>,
-        realm: Option<CredentialId>,
-        secrets: &Secrets,
-        keyring: Option<&Keyring>,
-    ) -> Result<Vec<Candidate>> {
-        let own = secrets.accepted.iter().filter(|secret| secret.credential == credential);
-        let own = own.map(|secret| Candidate {
-            key: proof_key(secret, self.role, realm),
-            caller: secret.principal(),
-            read_only: false,
-        });
-        match (credential, keyring) {
-            (Some(id), Some(keyring)) => {
-                let (key, read_only) =
-                    keyring.find(id).map_err(|it| HandshakeError::Lapsed(id, it))?;
-                Ok(vec![Candidate {
-                    key: key.0.into(),
-                    caller: Principal::Credential(id),
-                    read_only,
-                }])
-            }
-            (Some(id), None) => Some(own.collect::<Vec<_>>())
-                .filter(|own| !own.is_empty())
-                .ok_or(HandshakeError::Lapsed(id, Lapse::Unknown)),
-            (None, _) => {
-                let given = keyring.into_iter().flat_map(|it| &it.tokens).map(|&key| Candidate {
-                    key: key.0.into(),
-                    caller: Principal::Token(key),
-                    read_only: false,
-                });
-                Ok(own.chain(given).collect())
-            }
-        }
     }
 
     fn hello(&self) -> io::Result<Hello> {
@@ -333,36 +244,6 @@ impl Greeter {
             return Err(HandshakeError::OtherShard(hello.shard()));
         }
         Ok((hello.role().ok_or(HandshakeError::NotKvmesh)?, version))
-    }
-}
-
-/// A key that a listener accepts, and what a caller is who proves it.
-struct Candidate {
-    key: Vec<u8>,
-    caller: Principal,
-    read_only: bool,
-}
-
-fn verdict_on(checked: &Result<Candidate>) -> u8 {
-    match checked {
-        Ok(Candidate { read_only: false, .. }) => verdict::ADMITTED,
-        Ok(_) => verdict::READ_ONLY,
-        Err(HandshakeError::Lapsed(_, Lapse::Unknown)) => verdict::UNKNOWN,
-        Err(HandshakeError::Lapsed(_, Lapse::Revoked)) => verdict::REVOKED,
-        Err(HandshakeError::Lapsed(_, Lapse::Expired)) => verdict::EXPIRED,
-        Err(HandshakeError::TlsRequired) => verdict::TLS_REQUIRED,
-        Err(_) => verdict::WRONG_SECRET,
-    }
-}
-
-fn refusal_of(verdict: u8, credential: Option<CredentialId>) -> HandshakeError {
-    match (verdict, credential) {
-        (verdict::TLS_REQUIRED, _) => HandshakeError::TlsRequired,
-        (verdict::UNKNOWN, Some(id)) => HandshakeError::Lapsed(id, Lapse::Unknown),
-        (verdict::REVOKED, Some(id)) => HandshakeError::Lapsed(id, Lapse::Revoked),
-        (verdict::EXPIRED, Some(id)) => HandshakeError::Lapsed(id, Lapse::Expired),
-        (_, Some(id)) => HandshakeError::WrongKey(id),
-        (_, None) => HandshakeError::WrongToken,
     }
 }
 
@@ -394,6 +275,11 @@ async fn read_hello(stream: &mut (impl AsyncRead + Unpin), first: Option<u8>) ->
     }
     stream.read_exact(&mut hello[MAGIC.len()..]).await?;
     Ok(Hello(hello))
+}
+
+/// Zeros stand for no credential.
+fn id_bytes(id: Option<CredentialId>) -> [u8; 8] {
+    id.map_or(0, |id| id.0).to_le_bytes()
 }
 
 async fn read_id(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<CredentialId>> {

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! caller   -> hello
-//! listener -> hello, [its realm]
+//! listener -> hello, [whether it runs under a credential]
 //! caller   -> [the id of its credential], proof
 //! listener -> proof, or zeros if the caller is refused, [verdict]
 //! ```
@@ -17,6 +17,7 @@
 mod error;
 mod greeter;
 mod hello;
+mod proof;
 #[cfg(test)]
 mod tests;
 

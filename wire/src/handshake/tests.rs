@@ -106,26 +106,25 @@ fn both_sides_learn_what_a_credential_allows_or_why_it_is_denied() {
 }
 
 #[test]
-fn a_teams_store_admits_the_token_without_holding_a_key_that_works_elsewhere() {
-    let (master, all) = master();
-    let given = all.for_store(&master.trust, Some(CredentialId(1)), [CredentialId(2)]);
+fn a_teams_store_admits_the_token_and_can_pose_as_no_other_store() {
+    let ((master, all), admitted) = (master(), [CredentialId(2)]);
     let (teams_store, shared_store) = (greeter(&credential(1), 1, 3), greeter("root", 1, 3));
-    teams_store.keyring.set(given.clone());
-    shared_store.keyring.set(all.for_store(&master.trust, None, [CredentialId(2)]));
-    for (text, store) in ["root".to_owned(), credential(2)]
-        .iter()
-        .flat_map(|it| [(it, &teams_store), (it, &shared_store)])
-    {
-        assert!(meet(&greeter(text, 1, 3), store).iter().all(Result::is_ok));
+    teams_store.keyring.set(all.for_store(teams_store.incarnation, Some(&master.trust), admitted));
+    shared_store.keyring.set(all.for_store(shared_store.incarnation, None, admitted));
+    let poses = [
+        Greeter { incarnation: shared_store.incarnation, ..teams_store.clone() },
+        Greeter { role: Role::Master, ..teams_store.clone() },
+    ];
+    for caller in [greeter("root", 1, 3), greeter(&credential(2), 1, 3)] {
+        assert!(
+            [&teams_store, &shared_store]
+                .iter()
+                .flat_map(|it| meet(&caller, it))
+                .all(|it| it.is_ok())
+        );
+        assert!(poses.iter().flat_map(|it| meet(&caller, it)).all(|it| it.is_err()));
     }
     assert!(meet(&greeter("other", 1, 3), &teams_store).iter().all(Result::is_err));
-
-    let derived = given.credentials[&CredentialId(2)].key.unwrap();
-    assert!(derived != SecretKey([2; 32]) && given.tokens.len() == 1);
-    assert_ne!(
-        shared_store.keyring.get().unwrap().credentials[&CredentialId(2)].key,
-        Some(derived)
-    );
 }
 
 #[test]

@@ -12,11 +12,18 @@ pub struct Session {
     connection: Box<Connection>,
     /// The bytes of an interrupted write that are encrypted and not all sent.
     accepted: usize,
+    may_write_vectored: bool,
 }
 
 impl Session {
     pub(super) fn new(connection: Connection) -> Self {
-        Self { connection: Box::new(connection), accepted: 0 }
+        Self { connection: Box::new(connection), accepted: 0, may_write_vectored: false }
+    }
+
+    /// Sends several records in one call from now on. The standard library's sockets do that with
+    /// `writev`, which raises SIGPIPE and so could end the host. Use it only with one that does not.
+    pub fn allow_vectored_writes(&mut self) {
+        self.may_write_vectored = true;
     }
 
     /// Takes the first byte of the connection, which was read to see whether it is TLS.
@@ -100,7 +107,11 @@ impl Session {
 
     fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
         while self.connection.wants_write() {
-            if self.connection.write_tls(socket)? == 0 {
+            let written = match self.may_write_vectored {
+                true => self.connection.write_tls(socket),
+                false => self.connection.write_tls(&mut Unvectored(&mut *socket)),
+            };
+            if written? == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
         }
@@ -115,6 +126,18 @@ impl Session {
             return Err(io::Error::new(io::ErrorKind::InvalidData, error));
         }
         Ok(bytes)
+    }
+}
+
+struct Unvectored<W>(W);
+
+impl<W: Write> Write for Unvectored<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

@@ -253,7 +253,11 @@ impl Reclaimer {
 
     /// Evicts an object and its siblings altogether.
     pub fn evict(&mut self, cx: &mut Context, victim: Slot, budget: &mut Budget) {
-        for slot in cx.catalog.evictor().siblings(victim).into_iter().chain([victim]) {
+        // A group is known by a hash, which another team could match on purpose.
+        let (namespace, mut siblings) =
+            (cx.catalog.object(victim).namespace, cx.catalog.evictor().siblings(victim));
+        siblings.retain(|&slot| cx.catalog.object(slot).namespace == namespace);
+        for slot in siblings.into_iter().chain([victim]) {
             let why = match cx.availability(slot) {
                 Availability::Gone(why) => why,
                 _ => Absence::Evicted,
@@ -264,12 +268,18 @@ impl Reclaimer {
     }
 
     pub fn drop_object(&mut self, cx: &mut Context, slot: Slot, why: Absence) {
-        let size = cx.catalog.object(slot).size;
+        let &Object { size, namespace, .. } = cx.catalog.object(slot);
         cx.stats.counters.count_departure(why, size);
         self.skipped.remove(&slot);
         self.backed.remove(cx.catalog, slot);
         cx.decide(Record::Dropped(slot, why));
+        // At once, because the search for garbage would otherwise pass it again for every object.
+        let namespaces = cx.catalog.namespaces();
+        if namespaces.is_cleared(namespace) && namespaces[namespace].is_unused() {
+            cx.decide(Record::NamespaceClosed(namespace));
+        }
     }
+
     /// Drops one object of a cleared namespace without a scan, by asking the evictor. That misses
     /// held and hard-pinned objects, which garbage collection finds.
     pub fn drop_one_cleared(&mut self, cx: &mut Context) -> bool {

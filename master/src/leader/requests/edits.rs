@@ -153,6 +153,9 @@ fn clear(
         for namespace in namespaces {
             let all = cx.catalog.namespaces();
             let (objects, successor) = (all[namespace].usage.entries, all.unused_id());
+            if objects == 0 {
+                continue;
+            }
             tracing::info!(namespace = all[namespace].name, objects, "namespace cleared");
             cx.decide(Record::Cleared { namespace, successor });
             count += objects;

@@ -228,11 +228,13 @@ fn earlier_registration(cx: &Context, offer: &StoreOffer) -> Result<Option<Store
     Ok(same.map(|registration| registration.store).or(earlier))
 }
 
-/// The stores that had this address or one of these disks. They must have stopped.
+/// The stores that had this address or one of these disks. They must have stopped. A team's store
+/// displaces only its own team's by address, and leaves the others to be missed.
 fn superseded(cx: &Context, offer: &StoreOffer) -> Vec<StoreId> {
     let found = cx.catalog.registrations().filter(|registration| {
         let old = &registration.offer;
-        (&old.host, &old.address) == (&offer.host, &offer.address)
+        let may_displace = offer.team().is_none_or(|team| old.team() == Some(team));
+        may_displace && (&old.host, &old.address) == (&offer.host, &offer.address)
             || old.disks.iter().any(|had| offer.disks.iter().any(|has| has.id == had.id))
     });
     found.map(|registration| registration.store).collect()

@@ -195,3 +195,34 @@ fn the_records_of_teams_keep_their_bytes() {
         format!("{records:?}")
     );
 }
+
+#[test]
+fn a_teams_store_displaces_no_other_teams_by_address_or_disk() {
+    let mut cluster = current(Cluster::new());
+    let shared = cluster.add_disk_store(1, MIB, MIB);
+    cluster.ask(Request::SetCredential(credential(1)));
+    let mut join = cluster.model(shared).join.clone();
+    join.labels.insert(TEAM_LABEL.into(), "a".into());
+    join.incarnation = Incarnation::from_bits(99);
+    assert!(
+        cluster
+            .leader
+            .authorize(CredentialId(1), &Request::Join(join.clone()), cluster.now)
+            .is_err()
+    );
+    join.disks.clear();
+    cluster.join(join);
+    assert_eq!(cluster.status().stores.len(), 2);
+}
+
+#[test]
+fn clearing_many_namespaces_leaves_none_behind_for_the_search_for_garbage() {
+    let mut cluster = current(Cluster::of(&[MIB]));
+    for number in 0..100 {
+        put(&mut cluster, &format!("a/{number}"), 1);
+    }
+    let clear = PrefixChange::Clear(cluster.new_writer());
+    assert_eq!(change(&mut cluster, "a", clear), Response::Count(100));
+    assert!(cluster.leader.catalog.namespaces().iter().all(|(_, it)| !it.cleared));
+    cluster.check();
+}

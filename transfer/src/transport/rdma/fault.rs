@@ -8,7 +8,8 @@ use super::host::locked_memory_limit;
 use crate::Error;
 
 pub(super) const RAISE_LOCKED_MEMORY: &str = "raise it with `ulimit -l unlimited`, \
-    LimitMEMLOCK=infinity in a systemd unit, or `--ulimit memlock=-1` for a container";
+    LimitMEMLOCK=infinity in a systemd unit, `--ulimit memlock=-1` for a container, or the \
+    capability IPC_LOCK for a pod";
 
 /// A verb that failed on `device`.
 pub(super) fn verb(device: &str, action: &str, error: &io::Error) -> Error {

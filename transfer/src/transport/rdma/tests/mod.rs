@@ -1,4 +1,4 @@
-//! Whole engines on mock NICs, in the machines that `tests/machines` describes.
+//! Whole engines on mock NICs, in the machines that `fixtures/hosts` describes.
 
 mod ceilings;
 mod faults;

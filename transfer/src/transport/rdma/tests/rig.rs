@@ -17,9 +17,9 @@ use crate::transport::tcp::Tcp;
 use crate::transport::{Driver, Started};
 use crate::{Batch, Engine, EngineConfig, Peer, Piece, Region, Result, Transport};
 
-pub const EIGHT_GPUS: &str = include_str!("../../../../tests/machines/eight-gpus.txt");
-pub const CLOUD: &str = include_str!("../../../../tests/machines/cloud.txt");
-pub const GB200: &str = include_str!("../../../../tests/machines/gb200.txt");
+pub const EIGHT_GPUS: &str = include_str!("../../../../../fixtures/hosts/eight-gpus-rails.txt");
+pub const CLOUD: &str = include_str!("../../../../../fixtures/hosts/cloud-rails.txt");
+pub const GB200: &str = include_str!("../../../../../fixtures/hosts/gb200-rails.txt");
 
 /// Enough chains for every rail of a NUMA node.
 pub const BYTES: u64 = 4 << 20;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use kvmesh_protocol::wire::credential::{CredentialId, Principal, SecretKey};
 use kvmesh_protocol::wire::handshake::Greeter;
-use kvmesh_protocol::wire::keyring::{Keyring, KeyringEntry};
-use kvmesh_protocol::{StorePolicy, overlap};
+use kvmesh_protocol::wire::keyring::{Keyring, KeyringEntry, incarnation_of};
+use kvmesh_protocol::{AskPolicy, StorePolicy, overlap};
 
 use crate::state::Credentials;
 
 /// The catalog's credentials and this master's tokens, as last seen.
-pub(super) struct Admission {
+pub(super) struct Policy {
     greeter: Greeter,
     forbidden_transports: Vec<String>,
     credentials: Credentials,
@@ -21,14 +21,14 @@ pub(super) struct Admission {
     digest: u64,
 }
 
-impl Admission {
+impl Policy {
     pub fn new(greeter: Greeter, forbidden_transports: Vec<String>) -> Self {
         let (credentials, keyring, tokens) =
             (Arc::default(), Keyring::default(), greeter.trust.principals());
-        let mut admission =
+        let mut policy =
             Self { greeter, forbidden_transports, credentials, keyring, tokens, digest: 0 };
-        admission.publish();
-        admission
+        policy.publish();
+        policy
     }
 
     /// Takes the catalog's credentials. Returns whether they may have changed.
@@ -62,21 +62,20 @@ impl Admission {
         }
     }
 
-    /// The [`StorePolicy::digest`] for a store of `realm`.
-    pub fn digest_for(&self, realm: Option<CredentialId>) -> u64 {
-        self.digest ^ realm.map_or(0, |id| id.0)
+    /// The [`StorePolicy::digest`] for a store that has proved this.
+    pub fn digest_for(&self, store: Principal) -> u64 {
+        self.digest ^ u64::from(store.credential().is_some())
     }
 
     /// A dedicated store admits only the credentials that cover some of its team's namespaces.
-    pub fn policy_for(&self, realm: Option<CredentialId>, team: Option<&str>) -> StorePolicy {
-        let admitted = self
-            .credentials
-            .iter()
-            .filter(|(_, it)| team.is_none_or(|team| overlap(team, &it.prefix)));
+    pub fn for_store(&self, store: Principal, ask: &AskPolicy) -> StorePolicy {
+        let is_admitted = |prefix: &str| ask.team.as_ref().is_none_or(|team| overlap(team, prefix));
+        let admitted = self.credentials.iter().filter(|(_, it)| is_admitted(&it.prefix));
         let ids = admitted.map(|(&id, _)| CredentialId(id));
+        let trust = store.credential().map(|_| &self.greeter.trust);
         StorePolicy {
-            digest: self.digest_for(realm),
-            keyring: self.keyring.for_store(&self.greeter.trust, realm, ids),
+            digest: self.digest_for(store),
+            keyring: self.keyring.for_store(incarnation_of(&ask.seed), trust, ids),
             forbidden_transports: self.forbidden_transports.clone(),
         }
     }
