@@ -12,7 +12,7 @@ use crate::limits::check_name;
 use crate::{Refusal, Status, WriteId};
 
 /// The label of a dedicated store. Its value is the team's prefix.
-pub const TEAM_LABEL: &str = "kvmesh/team";
+pub const TEAM_LABEL: &str = "kvmesh.team";
 
 /// The prefix that a store with these labels is dedicated to.
 pub fn team_of(labels: &BTreeMap<String, String>) -> Option<&str> {

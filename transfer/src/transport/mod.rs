@@ -19,7 +19,7 @@ use kvmesh_wire::Incarnation;
 
 pub(crate) use self::context::{Context, Reply, Workers};
 pub(crate) use self::job::{Job, Part, Parts};
-use crate::fence::{Refusal, RegionTable};
+use crate::fence::{Refusal, RegionTable, Rights};
 use crate::sys::socket::FramedSocket;
 use crate::types::Place;
 use crate::{Error, RegionInfo, Result};
@@ -97,7 +97,7 @@ pub(crate) struct Caller {
     pub incarnation: Incarnation,
     /// Whether it is connected by a Unix socket, which can carry file descriptors.
     pub same_host: bool,
-    pub rights: crate::fence::Rights,
+    pub rights: Rights,
     /// The listening engine's regions and fences.
     pub regions: Arc<RegionTable>,
 }

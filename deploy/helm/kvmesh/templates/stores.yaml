@@ -85,7 +85,8 @@ spec:
             - { name: http, containerPort: {{ $stores.httpPort }} }
           {{- include "kvmesh.probes" . | nindent 10 }}
           {{- /* Without SYS_NICE, the runtime's seccomp profile refuses to bind memory to a NUMA node. */}}
-          {{- include "kvmesh.securityContext" (list "SYS_NICE" (ternary "IPC_LOCK" "" $stores.rdma.enabled) | compact) | nindent 10 }}
+          {{- $maySplit := dig "numa" (ge $memory 2147483648) $stores.settings | toString | eq "true" }}
+          {{- include "kvmesh.securityContext" (list (ternary "SYS_NICE" "" $maySplit) (ternary "IPC_LOCK" "" $stores.rdma.enabled) | compact) | nindent 10 }}
           resources:
             requests: { cpu: {{ quote $stores.cpu }}, memory: {{ $limits.memory }} }
             limits: {{ toJson $limits }}
