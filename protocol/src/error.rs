@@ -64,7 +64,8 @@ pub enum Shortage {
     /// Too few stores take writes. Waiting helps only if one joins or recovers.
     #[error(
         "{wanted} replica(s) need as many stores and {available} can take writes; start one with \
-         `kvmesh store`, or ask for fewer replicas"
+         `kvmesh store` (and --team, if the namespace has dedicated stores), or ask for fewer \
+         replicas"
     )]
     Stores {
         /// The replicas asked for.

@@ -40,6 +40,12 @@ fn a_teams_objects_and_callers_are_alone_on_its_stores() {
         );
     }
 
+    let drain = rig.run(&format!("node drain {} --dry-run --json", rig.cluster.store_addresses[0]));
+    assert_eq!(drain.json()["shortfall_bytes"], keys.len() * 64 * KIB);
+    for secret in [ROOT, &team, &other] {
+        rig.run_as(secret, "doctor").text();
+    }
+
     // Only the store that has no token is left, and a new one is repaired from it.
     rig.cluster.stores[1].terminate();
     for secret in [ROOT, &rig.reader("a/m")] {

@@ -98,8 +98,10 @@ impl Secrets {
     fn parse(text: &str) -> Option<Self> {
         let whole = Some(text.trim_start_matches('\u{feff}').trim()).filter(|it| !it.is_empty())?;
         // A comment must not become a token that anyone can guess.
-        let lines =
-            whole.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+        let lines = whole
+            .split(['\n', '\r'])
+            .map(str::trim)
+            .filter(|it| !it.is_empty() && !it.starts_with('#'));
         let mut accepted: Vec<_> = lines.chain([whole]).collect();
         accepted.dedup();
         Some(Self { accepted: accepted.into_iter().map(Secret::parse).collect() })
@@ -136,7 +138,7 @@ mod tests {
 
     #[test]
     fn each_line_is_a_token_unless_it_is_a_comment() {
-        let token = Token::new("# rotated in May\r\n new \r\n\r\nold\r\n").unwrap();
+        let token = Token::new("# rotated in May\r\n new \rold\r\n\r\n").unwrap();
         assert!(token.matches("new") && token.matches("old"));
         assert!(!token.matches("# rotated in May") && !token.matches(""));
         assert_eq!(token.secrets().offered().key, b"new");

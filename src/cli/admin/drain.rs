@@ -5,6 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use kvmesh_protocol::team_of;
 
 use crate::cli::support::output::{counted, note, progress};
 use crate::{Client, Size, Status, StoreState, StoreStatus};
@@ -29,7 +30,10 @@ pub struct Dropped {
 
 impl Plan {
     pub fn new(store: &StoreStatus, all: &[StoreStatus]) -> Self {
-        let targets = || all.iter().filter(|it| it.id != store.id && it.state == StoreState::Up);
+        let is_alike = |other: &StoreStatus| {
+            other.id != store.id && team_of(&other.labels) == team_of(&store.labels)
+        };
+        let targets = || all.iter().filter(|it| is_alike(it) && it.state == StoreState::Up);
         let free: u64 = targets().map(|it| it.capacity_bytes.saturating_sub(it.used_bytes)).sum();
         // Replicas on its disks move through memory too.
         let used: u64 = store.tiers.iter().map(|tier| tier.used_bytes).sum();

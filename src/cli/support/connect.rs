@@ -161,6 +161,17 @@ impl ClientArgs {
     }
 }
 
+/// Where a command keeps its own objects: in the namespace `name`, or with a credential in that
+/// namespace below its prefix.
+pub fn scratch_namespace(options: &ClientOptions, name: &str) -> crate::Result<String> {
+    if options.trust.credential().is_none() {
+        return Ok(name.into());
+    }
+    // A credential sees its own prefix and those within it, in order.
+    let prefixes = Client::connect(options)?.admin().prefixes()?;
+    Ok(prefixes.first().map_or(name.into(), |own| format!("{}/{name}", own.prefix)))
+}
+
 /// The peer through which `client` moves bytes to and from the store at `address`.
 pub fn peer_at(client: &Client, address: &Address, deadline: Instant) -> Result<Peer> {
     let engine = client.engine()?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::trace::Trace;
-use crate::cli::support::connect::{ClientArgs, quoted};
+use crate::cli::support::connect::{ClientArgs, quoted, scratch_namespace};
 use crate::cli::support::output::{Format, count, counted, percent, progress};
 use crate::cli::support::usage::usage;
 use crate::{Client, Get, Put, PutOptions, Size};
@@ -60,7 +60,8 @@ pub fn run(args: Args) -> Result<()> {
     let trace = Trace::read(&args.trace)?;
     let mut options = args.client.options()?;
     if options.namespace.is_empty() {
-        options.namespace = format!("replay-{:08x}", fastrand::u32(..));
+        options.namespace =
+            scratch_namespace(&options, &format!("replay-{:08x}", fastrand::u32(..)))?;
     }
     let hosts = if args.hosts.is_empty() { vec![options.host.clone()] } else { args.hosts };
     let connect = |host| {

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use self::check::{Check, Verdict};
 use super::{links, status};
-use crate::cli::support::connect::ClientArgs;
+use crate::cli::support::connect::{ClientArgs, scratch_namespace};
 use crate::cli::support::output::{Format, counted, progress};
 use crate::{Client, ClientOptions};
 
@@ -41,7 +41,8 @@ pub fn run(args: Args) -> Result<()> {
 fn examine(args: &Args, options: &ClientOptions) -> Result<u64> {
     let (mut checks, has_gpu) = host::examine();
     if !args.host_only {
-        let client = Client::connect(options);
+        let client = scratch_namespace(options, "kvmesh-doctor")
+            .and_then(|namespace| Ok(Client::connect(options)?.with_namespace(&namespace)));
         let cluster =
             client.and_then(|it| examine_cluster(&it, &args.client.cluster.flag(), has_gpu));
         checks.extend(cluster.unwrap_or_else(|error| {

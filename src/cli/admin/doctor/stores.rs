@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kvmesh_protocol::limits::MAX_REPLICAS;
+use kvmesh_protocol::{is_within, team_of};
 
 use super::check::{Check, Probe, Verdict};
 use crate::cli::objects::put::carried;
@@ -21,7 +22,6 @@ const READ_WITHIN: Duration = Duration::from_secs(60);
 const BETWEEN_GPUS: [Transport; 2] = [Transport::Mnnvl, Transport::Nvlink];
 const ANY_MEMORY: [Transport; 3] = [Transport::Shm, Transport::Rdma, Transport::Tcp];
 
-const NAMESPACE: &str = "kvmesh-doctor";
 /// A put may evict as much as it writes, so this one is small.
 const PUT_BYTES: usize = 64 << 10;
 /// An object that is never removed, because the doctor was interrupted, expires.
@@ -83,8 +83,12 @@ fn probe(client: &Client, peer: &Peer, gpu: Option<u32>) -> Result<Probe> {
 
 /// Puts an object on as many stores as it can, gets it, compares, and removes it.
 pub fn round_trip(client: &Client, status: &Status) -> Result<String> {
-    let client = client.with_namespace(NAMESPACE);
-    let writable = status.stores.iter().filter(|store| store.state == StoreState::Up).count();
+    let teams = status.stores.iter().filter_map(|store| team_of(&store.labels));
+    let team =
+        teams.filter(|team| is_within(client.namespace(), team)).max_by_key(|team| team.len());
+    let takes_it =
+        |store: &&StoreStatus| store.state == StoreState::Up && team_of(&store.labels) == team;
+    let writable = status.stores.iter().filter(takes_it).count();
     let mut options = PutOptions::default().replicas(writable.clamp(1, MAX_REPLICAS.into()) as u8);
     options.time_to_live = Some(PUT_LIFETIME);
     let (key, mut sent) = (format!("probe-{:016x}", fastrand::u64(..)), vec![0; PUT_BYTES]);

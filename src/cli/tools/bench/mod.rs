@@ -21,6 +21,7 @@ use self::pages::{KIB, MIB, Pages};
 use self::report::{Report, Unit};
 use self::workload::{Shape, Workload};
 use crate::cli::support::children::ChildCluster;
+use crate::cli::support::connect::scratch_namespace;
 use crate::cli::support::output::progress;
 use crate::cli::support::usage::usage;
 use crate::transfer::gpu;
@@ -89,7 +90,7 @@ fn through_a_store(
             (cluster.client_options(), Some(cluster))
         }
     };
-    options.namespace = format!("bench-{:016x}", fastrand::u64(..));
+    options.namespace = scratch_namespace(&options, &format!("bench-{:016x}", fastrand::u64(..)))?;
     options.timeout = Duration::from_secs(300);
 
     let tried: &[_] =
