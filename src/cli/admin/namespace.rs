@@ -23,7 +23,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Show each namespace's usage, quota and hit rate, and each prefix's (the default)
+    /// Show usage, quotas and hit rates (the default)
     #[command(visible_alias = "ls")]
     List {
         /// Show only what is within this prefix, and its total
