@@ -16,7 +16,8 @@
 {{- $headroom = include "kvmesh.bytes" . }}
 {{- end }}
 {{- $limits := dict "memory" (include "kvmesh.quantity" (add $memory $headroom)) }}
-{{- if $stores.rdma.enabled }}
+{{- $rdma := dig "enabled" false $stores.rdma }}
+{{- if $rdma }}
 {{- if not $stores.rdma.resources }}
 {{- fail "stores.rdma.enabled needs stores.rdma.resources, as only a device plugin can give an unprivileged pod the NICs: for example {rdma/hca_shared_devices_a: 1}" }}
 {{- end }}
@@ -86,7 +87,7 @@ spec:
           {{- include "kvmesh.probes" . | nindent 10 }}
           {{- /* Without SYS_NICE, the runtime's seccomp profile refuses to bind memory to a NUMA node. */}}
           {{- $maySplit := dig "numa" (ge $memory 2147483648) $stores.settings | toString | eq "true" }}
-          {{- include "kvmesh.securityContext" (list (ternary "SYS_NICE" "" $maySplit) (ternary "IPC_LOCK" "" $stores.rdma.enabled) | compact) | nindent 10 }}
+          {{- include "kvmesh.securityContext" (list (ternary "SYS_NICE" "" $maySplit) (ternary "IPC_LOCK" "" $rdma) | compact) | nindent 10 }}
           resources:
             requests: { cpu: {{ quote $stores.cpu }}, memory: {{ $limits.memory }} }
             limits: {{ toJson $limits }}
