@@ -8,7 +8,7 @@ use kvmesh_protocol::Request;
 use kvmesh_rpc::{MasterClient, Options, SystemThread};
 use kvmesh_wire::Incarnation;
 
-use crate::relay::Relay;
+use crate::support::relay::Relay;
 use crate::support::*;
 
 /// A client with each setting of direct calls and busy-polling.

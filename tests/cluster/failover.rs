@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvmesh::{Client, PutOptions};
 
-use crate::relay::Relay;
+use crate::support::relay::Relay;
 use crate::support::*;
 
 const SIZE: usize = 2 * KIB;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kvmesh::{Absence, Client, ErrorKind, PutOptions, StoreState};
 
-use crate::relay::Relay;
+use crate::support::relay::Relay;
 use crate::support::*;
 
 fn hosts(client: &Client, key: &String) -> Vec<String> {

@@ -18,6 +18,5 @@ mod hot;
 mod limits;
 mod packed;
 mod protocol;
-mod relay;
 mod returning;
 mod spans;

@@ -6,6 +6,7 @@
 mod cluster;
 pub mod network;
 mod process;
+pub mod relay;
 pub mod site;
 mod stalled;
 mod values;

@@ -355,3 +355,17 @@ fn a_team_joins_under_no_other_stores_incarnation_and_parks_no_large_request() {
         "{answer:?}"
     );
 }
+
+#[test]
+fn what_a_store_learns_of_a_client_releases_none_of_its_holds() {
+    let mut rig = Rig::plain(1, &[]);
+    rig.add_store(&[]);
+    let client = rig.client(ROOT, "b");
+    client.put("key", b"value").unwrap();
+    let _hold = client.lookup(&["key"]).unwrap();
+    let seen = client.engine().unwrap().incarnation();
+    let guesses = (0..8).map(|serial| HoldId { client: seen, serial }).collect();
+    let mut team = connect(&rig.cluster.address(), &rig.writer("a"), Role::Client).unwrap();
+    assert!(matches!(call(&mut team, Request::Release(guesses)), Response::Done));
+    assert!(client.stat(&["key"]).remove(0).unwrap().unwrap().held);
+}

@@ -55,3 +55,15 @@ fn pages_and_metrics_need_tls_and_a_secret_while_probes_stay_open() {
     assert_mentions(&seen, &["team-a/m", "kvmesh_prefix_used_bytes{prefix=\"team-a\"}"]);
     assert!(!seen.contains("team-b"), "{seen}");
 }
+
+#[test]
+fn a_store_that_a_team_runs_takes_no_token_from_a_scraper() {
+    let (rig, address) = (Rig::plain(1, &[]), free_address());
+    let team = rig.writer("a");
+    let flags = ["store", "--memory=1MiB", "--team=a", "--http-auth", "--http", &address];
+    let store = Process::spawn(rig.command_as(&team).args(flags));
+    store.ready();
+    let code = |secret: &str| fetch(&address, None, "/metrics", &format!("Bearer {secret}")).0;
+    wait_until("the store to admit its team", || code(&team) == 200);
+    assert_eq!(code(ROOT), 401);
+}

@@ -6,6 +6,7 @@ use kvmesh::{Client, CredentialOptions, PutOptions, ReplicaInfo, Tier};
 
 use crate::rig::{ROOT, Rig, assert_denied};
 use crate::run::Commands;
+use crate::support::relay::Relay;
 use crate::support::*;
 
 fn replicas(client: &Client, key: &str) -> Vec<ReplicaInfo> {
@@ -78,6 +79,25 @@ fn a_store_whose_credential_is_revoked_is_not_ready_and_admits_nobody() {
     wait_until("the store to turn callers away", || {
         peer.regions(Instant::now() + PATIENCE).is_err()
     });
+}
+
+#[test]
+fn a_store_admits_no_credential_before_it_has_joined() {
+    let rig = Rig::plain(1, &[]);
+    let (team, relay, address) =
+        (rig.writer("a"), Relay::to(&rig.cluster.address()), free_address());
+    // Only the request to join has the host's name.
+    relay.drop_requests_with("unjoined");
+    let flags = ["store", "--memory=1MiB", "--team=a", "--host=unjoined", "--listen", &address];
+    let _store =
+        Process::spawn(rig.command_as(&team).env("KVMESH_MASTER", &relay.address).args(flags));
+    let regions = |secret| {
+        let client = rig.client(secret, "a");
+        let peer = client.engine().unwrap().peer(&address.parse().unwrap(), None);
+        peer.regions(Instant::now() + PATIENCE).map_err(Into::into)
+    };
+    wait_until("the store to have the masters' keys", || regions(ROOT).is_ok());
+    assert_denied(regions(&team), &[]);
 }
 
 #[test]

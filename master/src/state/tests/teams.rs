@@ -7,6 +7,7 @@ use super::cluster::*;
 use crate::catalog::record::Record;
 use crate::catalog::teams::{self, PrefixSettings};
 use crate::catalog::types::WriterId;
+use crate::eviction::Arrival;
 use crate::state::{ClusterVersion, Origin};
 
 fn current(mut cluster: Cluster) -> Cluster {
@@ -225,4 +226,22 @@ fn clearing_many_namespaces_leaves_none_behind_for_the_search_for_garbage() {
     assert_eq!(change(&mut cluster, "a", clear), Response::Count(100));
     assert!(cluster.leader.catalog.namespaces().iter().all(|(_, it)| !it.cleared));
     cluster.check();
+}
+
+#[test]
+fn a_group_whose_hash_collides_evicts_nothing_of_another_namespace() {
+    let mut cluster = current(Cluster::of(&[MIB]));
+    put(&mut cluster, "a", 1);
+    put(&mut cluster, "b", 1);
+    let catalog = &mut cluster.leader.catalog;
+    for slot in 0..2 {
+        let object = catalog.object(slot);
+        let (namespace, media) =
+            (object.namespace, &Vec::from_iter(object.replicas.media().map(Into::into)));
+        let (parent, group) = (None, Some(7));
+        let arrival = Arrival { slot, key_hash: 0, size: BLOCK, namespace, parent, group, media };
+        catalog.evictor().inserted(&[arrival]);
+    }
+    change(&mut cluster, "a", PrefixChange::Quota(Some(1)));
+    assert_counts(&cluster, &[("b", 1)]);
 }
