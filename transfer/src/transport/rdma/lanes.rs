@@ -283,7 +283,8 @@ impl ActiveRail {
             }
         };
         chain.clear();
-        if *needs_probe && slot.is_none() && lane.in_flight.is_empty() {
+        // Staged chains may be in flight, and prove nothing about direct access.
+        if *needs_probe && slot.is_none() && lane.in_flight.iter().all(|it| it.slices > 0) {
             // Whatever the job's direction, the NIC reads: a write that is lost on PCIe raises no
             // error.
             let (first, _) = local(&backlog.ready[0], 0).ok_or_else(uncovered)?;

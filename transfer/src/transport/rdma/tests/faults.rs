@@ -4,8 +4,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::rig::{BYTES, CLOUD, EIGHT_GPUS, GB200, Host, Machine, STALL, eventually, only, pair};
+use super::rig::{
+    BYTES, CLOUD, EIGHT_GPUS, GB200, Host, Machine, STALL, contents, eventually, only, pair, soon,
+};
 use crate::Transport::{Rdma, Tcp};
+use crate::transport::rdma::bounce::SLOTS;
 use crate::transport::rdma::options::Options;
 use crate::{Batch, Piece};
 
@@ -84,6 +87,29 @@ fn local_memory_is_staged_while_it_is_being_registered() {
     finish_registering(&near);
     assert_eq!(outcome.unwrap(), Rdma);
     assert!(reason.contains("staged") && reason.contains("mlx5_4"), "{reason}");
+}
+
+#[test]
+fn a_read_that_stops_staging_midway_probes_the_memory_first() {
+    let [near, far] = failing_over_to_a_slow_nic(0, true);
+    eventually("it has failed over", || near.write(&far, None).unwrap() == Rdma);
+    near.region.write(0, &vec![0; BYTES as usize]).unwrap();
+    let nic = near.machine.nic("mlx5_4");
+    nic.cannot_access.store(true, SeqCst);
+    nic.holds_completions.store(true, SeqCst);
+    let all_staged = nic.chains_posted.load(SeqCst) + SLOTS as u64;
+    let pieces = [Piece { local: 0, remote: 0, length: BYTES }];
+    let batch = Batch::read(far.region.id(), &pieces, soon());
+    thread::scope(|scope| {
+        let call = scope.spawn(|| near.peer(&far).transfer_region(&near.region, &batch));
+        let has_posted = |chains| nic.chains_posted.load(SeqCst) >= chains || call.is_finished();
+        eventually("every slot is in flight", || has_posted(all_staged));
+        finish_registering(&near);
+        eventually("direct chains follow", || has_posted(all_staged + 4));
+        nic.holds_completions.store(false, SeqCst);
+        call.join().unwrap().unwrap();
+    });
+    assert!(contents(&near.region) == contents(&far.region));
 }
 
 #[test]

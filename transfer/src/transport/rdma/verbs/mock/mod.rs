@@ -42,10 +42,14 @@ pub struct Nic {
     pub network: String,
 
     pub loses_packets: AtomicBool,
+    /// It loses only the chains that are longer than a probe.
+    pub loses_bursts: AtomicBool,
     /// Registration does not return while this is set.
     pub is_slow_to_register: AtomicBool,
-    /// Registration succeeds, and access then fails.
+    /// Registration succeeds. Reading the memory then fails, and writes to it vanish, as on PCIe.
     pub cannot_access: AtomicBool,
+    /// Polling finds nothing while this is set.
+    pub holds_completions: AtomicBool,
     pub link: Mutex<Link>,
 
     pub registrations_begun: AtomicU64,
@@ -338,6 +342,9 @@ unsafe extern "C" fn post_send(
 
 unsafe extern "C" fn poll_cq(queue: *mut ibv_cq, _: c_int, entry: *mut ibv_wc) -> c_int {
     let end = end_of(queue);
+    if end.nic.holds_completions.load(SeqCst) {
+        return 0;
+    }
     let Some(status) = end.nic.link.lock().poll(end.queue) else { return 0 };
     // The bindings keep the field private. It follows the request's 64-bit id.
     *entry.cast::<u64>().add(1).cast() = status;
@@ -363,7 +370,7 @@ unsafe fn copy(
         let region = regions.get(&key).filter(|region| Arc::ptr_eq(&region.nic, nic))?;
         let offset = iova.checked_sub(region.iova).filter(|it| it + length <= region.length)?;
         let is_blocked = region.length > SMALL_BYTES && nic.cannot_access.load(SeqCst);
-        (!is_blocked).then_some(region.start + offset)
+        Some((!is_blocked).then_some(region.start + offset))
     };
     let (mut remote, rkey) = (request.wr.rdma.remote_addr, request.wr.rdma.rkey);
     for sge in sges {
@@ -372,7 +379,9 @@ unsafe fn copy(
         let theirs = translate(far, rkey, remote, length).ok_or(IBV_WC_REM_ACCESS_ERR)?;
         let is_write = request.opcode == ibv_wr_opcode::IBV_WR_RDMA_WRITE;
         let (from, to) = if is_write { (ours, theirs) } else { (theirs, ours) };
-        memcpy::cached(std::iter::once(Run { from, to, length }));
+        let from =
+            from.ok_or(if is_write { IBV_WC_LOC_PROT_ERR } else { IBV_WC_REM_ACCESS_ERR })?;
+        memcpy::cached(to.map(|to| Run { from, to, length }).into_iter());
         remote += length;
     }
     Ok(())
