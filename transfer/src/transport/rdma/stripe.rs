@@ -123,6 +123,8 @@ struct StripedJob<'a> {
     active: Vec<ActiveRail>,
     work: Work<'a>,
     silence_limit: Duration,
+    /// Below the stall timeout, which would end the call with other rails and transports untried.
+    longest_silence: Duration,
     began: Instant,
     /// When the search for a working rail began.
     searching: Instant,
@@ -157,7 +159,7 @@ impl<'a> StripedJob<'a> {
             Some(first) => first.distances.clone(),
             None => work.bounce()?.range.distances.clone(),
         };
-        let began = Instant::now();
+        let (began, (_, stall)) = (Instant::now(), job.deadline.limits());
         Ok(Self {
             initiator,
             regions,
@@ -166,6 +168,7 @@ impl<'a> StripedJob<'a> {
             active: Vec::new(),
             work,
             silence_limit: silence_limit(job.deadline),
+            longest_silence: stall.map_or(Duration::MAX, |stall| stall / 4 * 3),
             began,
             searching: began,
             breaks: Vec::new(),
@@ -213,6 +216,7 @@ impl<'a> StripedJob<'a> {
     /// A rail that broke and then passed its probe may be merely slow, so it gets longer each time.
     fn is_silent(&self, active: &ActiveRail, now: Instant) -> bool {
         let limit = self.silence_limit * (1 << self.breaks_of(active.rail));
+        let limit = limit.min(self.longest_silence);
         active.silent_since().is_some_and(|since| now - since > limit)
     }
 

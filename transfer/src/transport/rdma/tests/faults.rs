@@ -45,6 +45,13 @@ fn with_every_rail_silent_tcp_takes_over_after_a_few_probes() {
     assert!(near.reason(&far).contains("do not reach"), "{}", near.reason(&far));
 }
 
+#[test]
+fn a_rail_that_carries_only_probes_is_left_before_the_call_stalls() {
+    let [near, far] = [(); 2].map(|()| Machine::new(CLOUD, "node 0", &only("mlx5_0")).start(true));
+    near.machine.nic("mlx5_0").loses_bursts.store(true, SeqCst);
+    assert_eq!(near.write(&far, Some(STALL)).unwrap(), Tcp);
+}
+
 /// Two hosts whose nearest NIC at `slow` has gone silent, while its other one is still registering.
 fn failing_over_to_a_slow_nic(slow: usize, allows_tcp: bool) -> [Host; 2] {
     let machines = [(); 2].map(|()| Machine::new(GB200, "node 0", &only("mlx5_0,mlx5_4")));

@@ -28,6 +28,7 @@ use super::device::GRH_REQUIRED;
 use super::library::Verbs;
 use crate::sys::memcpy::{self, Run};
 use crate::sys::threads::poll_until;
+use crate::transport::rdma::ports::SCRATCH_BYTES;
 
 /// Faults of registration spare what is no larger: scratch pages and bounce buffers.
 const SMALL_BYTES: u64 = 2 << 20;
@@ -304,7 +305,8 @@ unsafe extern "C" fn post_send(
     let (end, ends) = (end_of(pair), ENDS.read());
     end.nic.chains_posted.fetch_add(1, SeqCst);
     let peer = ends.get(&end.peer.load(SeqCst)).filter(|it| end.reaches(it) && it.reaches(end));
-    let Some(peer) = peer.filter(|_| !end.is_broken.load(SeqCst)) else {
+    let is_lost = end.nic.loses_bursts.load(SeqCst) && (*(*first).sg_list).length > SCRATCH_BYTES;
+    let Some(peer) = peer.filter(|_| !is_lost && !end.is_broken.load(SeqCst)) else {
         end.is_broken.store(true, SeqCst);
         end.nic.chains_lost.fetch_add(1, SeqCst);
         return 0;
