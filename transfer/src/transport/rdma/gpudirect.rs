@@ -17,8 +17,19 @@ const RETRY_AFTER: Duration = Duration::from_secs(600);
 enum Verdict {
     Works,
     /// A probe got no clear answer, which may have been the rail's fault.
-    Suspect,
+    Suspect(Instant),
     Fails(Error, Instant),
+}
+
+impl Verdict {
+    fn fails(place: Place, name: &str) -> Self {
+        let memory = place.gpu().map_or("host memory".into(), |gpu| format!("GPU {gpu}'s memory"));
+        let error = Error::declined(format_args!(
+            "{name} registers {memory} but cannot access it; check ACS on the PCIe switches and \
+             the IOMMU's mode, or set KVMESH_RDMA_GPUDIRECT=off"
+        ));
+        Self::Fails(error, Instant::now())
+    }
 }
 
 /// By where the memory is, and the port's index.
@@ -39,19 +50,19 @@ impl DirectAccess {
         self.0.lock().insert((place, port), Verdict::Works);
     }
 
-    /// Unless the NIC itself blamed the memory, it takes a second failure to give up.
-    pub fn note_failure(&self, place: Place, port: usize, name: &str, is_certain: bool) {
+    /// The NIC itself has blamed the memory.
+    pub fn note_failure(&self, place: Place, port: usize, name: &str) {
+        self.0.lock().insert((place, port), Verdict::fails(place, name));
+    }
+
+    /// A probe got no clear answer on a connection that was `made_at` that time. It takes two to
+    /// give up, with a new connection in between: a dead link fails the probes on all older ones.
+    pub fn note_unanswered(&self, place: Place, port: usize, name: &str, made_at: Instant) {
         let mut verdicts = self.0.lock();
-        let failed_before =
-            matches!(verdicts.get(&(place, port)), Some(Verdict::Suspect | Verdict::Fails(..)));
-        let memory = place.gpu().map_or("host memory".into(), |gpu| format!("GPU {gpu}'s memory"));
-        let error = Error::declined(format_args!(
-            "{name} registers {memory} but cannot access it; check ACS on the PCIe switches and \
-             the IOMMU's mode, or set KVMESH_RDMA_GPUDIRECT=off"
-        ));
-        let verdict = match is_certain || failed_before {
-            true => Verdict::Fails(error, Instant::now()),
-            false => Verdict::Suspect,
+        let verdict = match verdicts.get(&(place, port)) {
+            Some(Verdict::Suspect(at) | Verdict::Fails(_, at)) if made_at < *at => return,
+            Some(Verdict::Suspect(_) | Verdict::Fails(..)) => Verdict::fails(place, name),
+            Some(Verdict::Works) | None => Verdict::Suspect(Instant::now()),
         };
         verdicts.insert((place, port), verdict);
     }
@@ -64,11 +75,11 @@ mod tests {
     #[test]
     fn two_unanswered_probes_bar_one_gpu_on_one_port() {
         let (access, gpu) = (DirectAccess::default(), Place::Gpu(3));
-        access.note_failure(gpu, 0, "mlx5_0:1", false);
+        access.note_unanswered(gpu, 0, "mlx5_0:1", Instant::now());
         access.note_success(gpu, 0);
-        access.note_failure(gpu, 0, "mlx5_0:1", false);
+        access.note_unanswered(gpu, 0, "mlx5_0:1", Instant::now());
         assert!(access.needs_probe(gpu, 0).unwrap());
-        access.note_failure(gpu, 0, "mlx5_0:1", false);
+        access.note_unanswered(gpu, 0, "mlx5_0:1", Instant::now());
         let error = access.needs_probe(gpu, 0).unwrap_err().to_string();
         assert!(error.contains("GPU 3") && error.contains("ACS"), "{error}");
         assert!(

@@ -63,6 +63,8 @@ pub(super) struct RailConnection {
     pub sink: Key,
     /// The peer's scratch page.
     pub scratch: Key,
+    /// The rail has worked at some moment since.
+    pub made_at: Instant,
     _remote_end: RemoteEnd,
 }
 
@@ -189,8 +191,9 @@ impl Initiator {
         let Accepted { endpoint: peer, scratch } = ask(context, &request, deadline)?;
         let negotiated = Negotiated::between(&limits, &peer.limits)?;
         queue_pair.connect(&peer, &negotiated, &ready.route, &self.nics.options).map_err(failed)?;
+        let made_at = Instant::now();
         let mut connection =
-            RailConnection { queue_pair, negotiated, token, sink, scratch, _remote_end };
+            RailConnection { queue_pair, negotiated, token, sink, scratch, made_at, _remote_end };
 
         // Probe with a full packet each way, which also detects a switch whose MTU is smaller than
         // the ports'.

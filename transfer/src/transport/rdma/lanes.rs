@@ -175,8 +175,10 @@ impl ActiveRail {
         self.local.staged.is_some()
     }
 
-    pub fn is_probing(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.in_flight.front().is_some_and(|it| it.slices == 0))
+    /// When the newest of the connections that are waiting for a probe was made.
+    pub fn probing_connection_made_at(&self) -> Option<Instant> {
+        let is_probing = |lane: &&Lane| lane.in_flight.front().is_some_and(|it| it.slices == 0);
+        self.lanes.iter().filter(is_probing).map(|lane| lane.connection.made_at).max()
     }
 
     /// Since when chains have been in flight with no completion.

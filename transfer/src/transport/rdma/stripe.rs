@@ -230,8 +230,8 @@ impl<'a> StripedJob<'a> {
         let (initiator, Work { context, job, nics, .. }) = (self.initiator, &self.work);
         let (context, job, nics) = (*context, *job, *nics);
         let active = self.active.swap_remove(at);
-        let (rail, was_staged, was_probing) =
-            (active.rail, active.is_staged(), active.is_probing());
+        let (rail, was_staged, probing) =
+            (active.rail, active.is_staged(), active.probing_connection_made_at());
         self.check_in(active);
         // The wait for the rail must not count towards the stall timeout.
         job.deadline.note_progress();
@@ -251,7 +251,7 @@ impl<'a> StripedJob<'a> {
             Completion::LocalFault
                 if self.work.backlog.buffers.iter().any(|it| it.is_released()) => {}
             Completion::LocalFault if !was_staged => {
-                nics.direct.note_failure(job.place, rail.local, &port, true);
+                nics.direct.note_failure(job.place, rail.local, &port);
             }
             Completion::Denied => {
                 let error = Error::declined(
@@ -261,8 +261,8 @@ impl<'a> StripedJob<'a> {
                 self.regions.iter().for_each(|region| region.refuse(rail.remote, error.clone()));
             }
             _ => {
-                if was_probing {
-                    nics.direct.note_failure(job.place, rail.local, &port, false);
+                if let Some(made_at) = probing {
+                    nics.direct.note_unanswered(job.place, rail.local, &port, made_at);
                 }
                 if initiator.rails.lock().broke(rail, Instant::now(), error.clone()) {
                     tracing::warn!(peer = %context.address(), port, cause, "dropped an RDMA rail");

@@ -150,6 +150,23 @@ fn memory_that_a_nic_cannot_access_costs_one_connection_and_is_then_staged() {
 }
 
 #[test]
+fn a_link_that_dies_under_unused_connections_is_not_blamed_on_the_memory() {
+    let [near, peers @ ..] =
+        [(); 3].map(|()| Machine::new(CLOUD, "node 0", &only("mlx5_0")).start(true));
+    for far in &peers {
+        assert_eq!(near.peer(far).warm(far.region.id(), soon()).unwrap(), Rdma);
+    }
+    let nic = near.machine.nic("mlx5_0");
+    nic.loses_packets.store(true, SeqCst);
+    for far in &peers {
+        assert_eq!(near.write(far, None).unwrap(), Tcp);
+    }
+    nic.loses_packets.store(false, SeqCst);
+    eventually("RDMA is back", || near.write(&peers[0], None).unwrap() == Rdma);
+    assert!(!near.reason(&peers[0]).contains("staged"), "{}", near.reason(&peers[0]));
+}
+
+#[test]
 fn a_region_that_the_peers_nic_cannot_access_costs_one_connection() {
     let [near, far] = [(); 2].map(|()| Machine::new(CLOUD, "gpu 0", &only("mlx5_0")).start(true));
     far.machine.nic("mlx5_0").cannot_access.store(true, SeqCst);
