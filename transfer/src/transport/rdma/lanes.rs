@@ -175,8 +175,10 @@ impl ActiveRail {
         self.local.staged.is_some()
     }
 
-    pub fn is_probing(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.in_flight.front().is_some_and(|it| it.slices == 0))
+    /// When the newest of the connections that are waiting for a probe was made.
+    pub fn probing_connection_made_at(&self) -> Option<Instant> {
+        let is_probing = |lane: &&Lane| lane.in_flight.front().is_some_and(|it| it.slices == 0);
+        self.lanes.iter().filter(is_probing).map(|lane| lane.connection.made_at).max()
     }
 
     /// Since when chains have been in flight with no completion.
@@ -283,7 +285,8 @@ impl ActiveRail {
             }
         };
         chain.clear();
-        if *needs_probe && slot.is_none() && lane.in_flight.is_empty() {
+        // Staged chains may be in flight, and prove nothing about direct access.
+        if *needs_probe && slot.is_none() && lane.in_flight.iter().all(|it| it.slices > 0) {
             // Whatever the job's direction, the NIC reads: a write that is lost on PCIe raises no
             // error.
             let (first, _) = local(&backlog.ready[0], 0).ok_or_else(uncovered)?;

@@ -123,6 +123,8 @@ struct StripedJob<'a> {
     active: Vec<ActiveRail>,
     work: Work<'a>,
     silence_limit: Duration,
+    /// Below the stall timeout, which would end the call with other rails and transports untried.
+    longest_silence: Duration,
     began: Instant,
     /// When the search for a working rail began.
     searching: Instant,
@@ -157,7 +159,7 @@ impl<'a> StripedJob<'a> {
             Some(first) => first.distances.clone(),
             None => work.bounce()?.range.distances.clone(),
         };
-        let began = Instant::now();
+        let (began, (_, stall)) = (Instant::now(), job.deadline.limits());
         Ok(Self {
             initiator,
             regions,
@@ -166,6 +168,7 @@ impl<'a> StripedJob<'a> {
             active: Vec::new(),
             work,
             silence_limit: silence_limit(job.deadline),
+            longest_silence: stall.map_or(Duration::MAX, |stall| stall / 4 * 3),
             began,
             searching: began,
             breaks: Vec::new(),
@@ -213,6 +216,7 @@ impl<'a> StripedJob<'a> {
     /// A rail that broke and then passed its probe may be merely slow, so it gets longer each time.
     fn is_silent(&self, active: &ActiveRail, now: Instant) -> bool {
         let limit = self.silence_limit * (1 << self.breaks_of(active.rail));
+        let limit = limit.min(self.longest_silence);
         active.silent_since().is_some_and(|since| now - since > limit)
     }
 
@@ -226,8 +230,8 @@ impl<'a> StripedJob<'a> {
         let (initiator, Work { context, job, nics, .. }) = (self.initiator, &self.work);
         let (context, job, nics) = (*context, *job, *nics);
         let active = self.active.swap_remove(at);
-        let (rail, was_staged, was_probing) =
-            (active.rail, active.is_staged(), active.is_probing());
+        let (rail, was_staged, probing) =
+            (active.rail, active.is_staged(), active.probing_connection_made_at());
         self.check_in(active);
         // The wait for the rail must not count towards the stall timeout.
         job.deadline.note_progress();
@@ -247,7 +251,7 @@ impl<'a> StripedJob<'a> {
             Completion::LocalFault
                 if self.work.backlog.buffers.iter().any(|it| it.is_released()) => {}
             Completion::LocalFault if !was_staged => {
-                nics.direct.note_failure(job.place, rail.local, &port, true);
+                nics.direct.note_failure(job.place, rail.local, &port);
             }
             Completion::Denied => {
                 let error = Error::declined(
@@ -257,8 +261,8 @@ impl<'a> StripedJob<'a> {
                 self.regions.iter().for_each(|region| region.refuse(rail.remote, error.clone()));
             }
             _ => {
-                if was_probing {
-                    nics.direct.note_failure(job.place, rail.local, &port, false);
+                if let Some(made_at) = probing {
+                    nics.direct.note_unanswered(job.place, rail.local, &port, made_at);
                 }
                 if initiator.rails.lock().broke(rail, Instant::now(), error.clone()) {
                     tracing::warn!(peer = %context.address(), port, cause, "dropped an RDMA rail");

@@ -4,8 +4,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::rig::{BYTES, CLOUD, EIGHT_GPUS, GB200, Host, Machine, STALL, eventually, only, pair};
+use super::rig::{
+    BYTES, CLOUD, EIGHT_GPUS, GB200, Host, Machine, STALL, contents, eventually, only, pair, soon,
+};
 use crate::Transport::{Rdma, Tcp};
+use crate::transport::rdma::bounce::SLOTS;
 use crate::transport::rdma::options::Options;
 use crate::{Batch, Piece};
 
@@ -40,6 +43,13 @@ fn with_every_rail_silent_tcp_takes_over_after_a_few_probes() {
     near.machine.mocks.iter().for_each(|nic| nic.loses_packets.store(true, SeqCst));
     assert_eq!(near.write(&far, Some(STALL)).unwrap(), Tcp);
     assert!(near.reason(&far).contains("do not reach"), "{}", near.reason(&far));
+}
+
+#[test]
+fn a_rail_that_carries_only_probes_is_left_before_the_call_stalls() {
+    let [near, far] = [(); 2].map(|()| Machine::new(CLOUD, "node 0", &only("mlx5_0")).start(true));
+    near.machine.nic("mlx5_0").loses_bursts.store(true, SeqCst);
+    assert_eq!(near.write(&far, Some(STALL)).unwrap(), Tcp);
 }
 
 /// Two hosts whose nearest NIC at `slow` has gone silent, while its other one is still registering.
@@ -87,6 +97,29 @@ fn local_memory_is_staged_while_it_is_being_registered() {
 }
 
 #[test]
+fn a_read_that_stops_staging_midway_probes_the_memory_first() {
+    let [near, far] = failing_over_to_a_slow_nic(0, true);
+    eventually("it has failed over", || near.write(&far, None).unwrap() == Rdma);
+    near.region.write(0, &vec![0; BYTES as usize]).unwrap();
+    let nic = near.machine.nic("mlx5_4");
+    nic.cannot_access.store(true, SeqCst);
+    nic.holds_completions.store(true, SeqCst);
+    let all_staged = nic.chains_posted.load(SeqCst) + SLOTS as u64;
+    let pieces = [Piece { local: 0, remote: 0, length: BYTES }];
+    let batch = Batch::read(far.region.id(), &pieces, soon());
+    thread::scope(|scope| {
+        let call = scope.spawn(|| near.peer(&far).transfer_region(&near.region, &batch));
+        let has_posted = |chains| nic.chains_posted.load(SeqCst) >= chains || call.is_finished();
+        eventually("every slot is in flight", || has_posted(all_staged));
+        finish_registering(&near);
+        eventually("direct chains follow", || has_posted(all_staged + 4));
+        nic.holds_completions.store(false, SeqCst);
+        call.join().unwrap().unwrap();
+    });
+    assert!(contents(&near.region) == contents(&far.region));
+}
+
+#[test]
 fn prepare_registers_with_the_nearest_nics_at_the_same_time() {
     let host = Machine::new(GB200, "node 1", &only("mlx5_4,mlx5_5")).start(false);
     let (memory, nics) = (vec![0u8; BYTES as usize], &host.machine.mocks);
@@ -114,6 +147,23 @@ fn memory_that_a_nic_cannot_access_costs_one_connection_and_is_then_staged() {
     assert_eq!(near.machine.count(|nic| &nic.queue_pairs_made), 2);
     let reason = near.reason(&far);
     assert!(reason.contains("staged") && reason.contains("ACS"), "{reason}");
+}
+
+#[test]
+fn a_link_that_dies_under_unused_connections_is_not_blamed_on_the_memory() {
+    let [near, peers @ ..] =
+        [(); 3].map(|()| Machine::new(CLOUD, "node 0", &only("mlx5_0")).start(true));
+    for far in &peers {
+        assert_eq!(near.peer(far).warm(far.region.id(), soon()).unwrap(), Rdma);
+    }
+    let nic = near.machine.nic("mlx5_0");
+    nic.loses_packets.store(true, SeqCst);
+    for far in &peers {
+        assert_eq!(near.write(far, None).unwrap(), Tcp);
+    }
+    nic.loses_packets.store(false, SeqCst);
+    eventually("RDMA is back", || near.write(&peers[0], None).unwrap() == Rdma);
+    assert!(!near.reason(&peers[0]).contains("staged"), "{}", near.reason(&peers[0]));
 }
 
 #[test]
