@@ -23,7 +23,7 @@ use crate::types::{Direction, Place, Sharing, Span, joined};
 use crate::{Error, ErrorKind, RegionId, RegionInfo, Result, Transport};
 
 pub(super) const OUTBOX_BYTES: u64 = 64 << 20;
-const MAX_PULL_PIECES: usize = 1 << 16;
+pub(super) const MAX_PULL_PIECES: usize = 1 << 16;
 
 /// A caller is not told when a region on another host is retired, so idle imports are dropped after
 /// this long. A declined attempt is also cached for this long.
@@ -207,6 +207,10 @@ impl Puller {
         pull: Pull,
         more: Vec<(RegionId, Extents)>,
     ) -> Result<Reply, Refusal> {
+        // Each region that is named takes an entry in the table that every fence searches.
+        if more.len() >= MAX_PULL_PIECES {
+            return Err(Refusal::Invalid("one pull names too many regions".into()));
+        }
         let (mut admitted, mut room, mut gpu) = (Vec::new(), OUTBOX_BYTES, None);
         for (id, extents) in [(pull.region, pull.extents)].into_iter().chain(more) {
             let request =

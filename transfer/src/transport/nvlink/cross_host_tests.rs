@@ -1,19 +1,26 @@
 //! The protocol between hosts, within one process.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvmesh_wire::codec;
+use kvmesh_wire::credential::{CredentialId, Principal};
 use parking_lot::Mutex;
 
-use super::Nvlink;
-use super::cross_host::OUTBOX_BYTES;
+use super::cross_host::{MAX_PULL_PIECES, OUTBOX_BYTES};
+use super::message::{GpuRequest, Pull};
 use super::share::Handles;
-use crate::fence::Backing;
+use super::{Nvlink, process_identity};
+use crate::fence::{Backing, FencingToken, Refusal, RegionEntry, RegionTable, Rights};
 use crate::gpu::Buffer;
 use crate::gpu::vmm::Physical;
+use crate::transport::{Caller, Channel, Driver, Reply, Service};
 use crate::types::{Place, Sharing};
-use crate::{Batch, Engine, EngineConfig, Epoch, ErrorKind, Piece, Region, Result, Transport};
+use crate::{
+    Batch, Engine, EngineConfig, Epoch, ErrorKind, Incarnation, Piece, Region, RegionId,
+    RegionInfo, Result, Transport,
+};
 
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -34,16 +41,50 @@ impl Handles for Descriptors {
     }
 }
 
-/// An engine that allows only tcp has no same-host socket, so its peers look like other hosts.
+static HANDLES: Descriptors = Descriptors(Mutex::new(Vec::new()));
+const MNNVL: Nvlink = Nvlink { transport: Transport::Mnnvl, handles: &HANDLES };
+
+/// Offers what release 0.1.0 does, and so is asked to pull into one region at a time.
+struct FirstRelease;
+
+impl Driver for FirstRelease {
+    fn offer(&self) -> Vec<u8> {
+        process_identity()
+    }
+
+    fn channel(&self, offer: &[u8], same_host: bool) -> Result<Box<dyn Channel>, String> {
+        MNNVL.channel(offer, same_host)
+    }
+
+    fn service(&self, caller: Caller) -> Option<Box<dyn Service>> {
+        Some(Box::new(PullsOne(MNNVL.service(caller)?)))
+    }
+}
+
+struct PullsOne(Box<dyn Service>);
+
+impl Service for PullsOne {
+    fn answer(&mut self, request: &[u8]) -> Result<Reply, Refusal> {
+        match codec::decode(request)? {
+            GpuRequest::PullMany(..) => Err(Refusal::Invalid("an unknown request".into())),
+            _ => self.0.answer(request),
+        }
+    }
+}
+
 fn distant_engine() -> Engine {
-    static HANDLES: Descriptors = Descriptors(Mutex::new(Vec::new()));
+    distant_engine_with(|| Box::new(MNNVL))
+}
+
+/// An engine that allows only tcp has no same-host socket, so its peers look like other hosts.
+fn distant_engine_with(driver: fn() -> Box<dyn Driver>) -> Engine {
     let config = EngineConfig {
         listen: "127.0.0.1:0".parse().ok(),
         transports: Transport::Tcp.into(),
         ..EngineConfig::default()
     };
     let engine = Engine::start_with(config, |transport| match transport {
-        Transport::Mnnvl => Ok(Box::new(Nvlink { transport, handles: &HANDLES })),
+        Transport::Mnnvl => Ok(driver()),
         _ => Err("not under test".into()),
     });
     engine.unwrap()
@@ -133,4 +174,103 @@ fn between_hosts_writes_are_pulled_and_reads_confirmed() {
     assert_eq!(peer.transfer_region(&source, &write).unwrap_err().kind(), ErrorKind::Fenced);
     drop(far);
     assert_eq!(peer.transfer_region(&copy, &read).unwrap_err().kind(), ErrorKind::Stale);
+}
+
+/// Writes and reads one batch over five regions, each with pieces of these lengths in reverse order.
+fn round_trip_to_many(engine: &Engine, lengths: &[u64]) {
+    let share: u64 = lengths.iter().sum();
+    let mut far: Vec<_> = (0..5).map(|_| fabric_region(engine, share)).collect();
+    let [source, copy] = [(); 2].map(|()| engine.allocate_gpu(0, 5 * share).unwrap());
+    let mut bytes = vec![0; 5 * share as usize];
+    fastrand::Rng::with_seed(share).fill(&mut bytes);
+    source.write(0, &bytes).unwrap();
+    let (mut pieces, mut local) = (Vec::new(), 0);
+    for region in &far {
+        let mut remote = region.address() + share;
+        for &length in lengths {
+            remote -= length;
+            pieces.push(Piece { local, remote, length });
+            local += length;
+        }
+    }
+
+    let (peer, deadline) =
+        (engine.peer(&engine.address().unwrap(), None), Instant::now() + PATIENCE);
+    let epoch = Epoch { cluster: kvmesh_wire::ClusterId::mint(), shard: 0, term: 1, serial: 1 };
+    let (write, read) = (Batch::write_at(&pieces, deadline), Batch::read_at(&pieces, deadline));
+    let in_epoch = Batch { epoch: Some(epoch), ..write };
+    assert_eq!(peer.transfer_region(&source, &in_epoch).unwrap(), Transport::Mnnvl);
+    assert_eq!(peer.transfer_region(&copy, &read).unwrap(), Transport::Mnnvl);
+    let mut seen = vec![0; bytes.len()];
+    for (region, own) in far.iter().zip(pieces.chunks(lengths.len())) {
+        region.read(0, &mut seen[..share as usize]).unwrap();
+        for &Piece { local, remote, length } in own {
+            let landed = &seen[(remote - region.address()) as usize..][..length as usize];
+            assert!(landed == &bytes[local as usize..][..length as usize], "at {local}");
+        }
+    }
+    copy.read(0, &mut seen).unwrap();
+    assert!(seen == bytes);
+
+    assert!(engine.fence(epoch));
+    assert_eq!(peer.transfer_region(&source, &in_epoch).unwrap_err().kind(), ErrorKind::Fenced);
+    // The read goes first, while the list of regions and the imports are still cached.
+    far.remove(3);
+    for batch in [read, write] {
+        assert_eq!(peer.transfer_region(&copy, &batch).unwrap_err().kind(), ErrorKind::Invalid);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn between_hosts_a_batch_over_many_regions_may_exceed_one_pull() {
+    round_trip_to_many(&distant_engine(), &[777, OUTBOX_BYTES / 4, 100_000]);
+    round_trip_to_many(&distant_engine(), &[33; 20_000]);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn between_hosts_the_first_release_pulls_many_regions_in_turn() {
+    round_trip_to_many(&distant_engine_with(|| Box::new(FirstRelease)), &[777, 100_000]);
+}
+
+/// No memory is behind the regions, so each pull must be refused before it reaches a GPU.
+#[test]
+fn a_pull_with_one_bad_region_is_refused_whole_and_holds_up_no_fence() {
+    const BYTES: u64 = OUTBOX_BYTES;
+    let regions = Arc::new(RegionTable::default());
+    for (id, place) in (1..).zip([Place::Gpu(0), Place::Gpu(0), Place::Gpu(1), Place::Host]) {
+        let (address, sharing) = (id * BYTES, Sharing::Fabric);
+        let info = RegionInfo { id: RegionId(id), address, length: BYTES, place, sharing };
+        regions.insert(Arc::new(RegionEntry { info, backing: Backing::Borrowed })).unwrap();
+    }
+    let principal = Principal::Credential(CredentialId(1));
+    let caller = Caller {
+        served: Arc::default(),
+        incarnation: Incarnation::mint(),
+        same_host: false,
+        rights: Rights { principal, read_only: false, from: "a test".into() },
+        regions: regions.clone(),
+    };
+    let mut service = MNNVL.service(caller).unwrap();
+    let epoch = Epoch { cluster: kvmesh_wire::ClusterId::mint(), shard: 0, term: 1, serial: 1 };
+    let cases = [
+        (2, (BYTES - 1, 2), 1, "outside"),
+        (2, (u64::MAX, 2), 1, "outside"),
+        (2, (0, u64::MAX), 1, "outside"),
+        (2, (0, BYTES), 1, "outside"),
+        (3, (0, 1), 1, "several devices"),
+        (4, (0, 1), 1, "several devices"),
+        (5, (0, 1), 1, "gone"),
+        (2, (0, 0), MAX_PULL_PIECES, "too many regions"),
+    ];
+    for (region, extent, times, cause) in cases {
+        let token = FencingToken { epoch: Some(epoch), revocation_nonce: 0 };
+        let extents = vec![(0, 1)];
+        let first = Pull { region: RegionId(1), token, outbox: 1, handle: Vec::new(), extents };
+        let request = GpuRequest::PullMany(first, vec![(RegionId(region), vec![extent]); times]);
+        let error = crate::Error::from(service.answer(&codec::encode(&request)).err().unwrap());
+        assert!(error.to_string().contains(cause), "{region} {extent:?}: {error}");
+    }
+    assert!(regions.fence(epoch));
 }
