@@ -162,11 +162,12 @@ impl<'a> Call<'a> {
             while let Some(first) = rest.iter().position(|piece| piece.length > 0) {
                 let index = region_holding(regions, &rest[first])?;
                 let region = &regions[index];
-                let inside = rest[first..].iter().take_while(|piece| holds(region, piece));
+                // Counted first, so that each region's list is not grown step by step.
+                let count = rest[first..].iter().take_while(|piece| holds(region, piece)).count();
+                let inside = rest[first..first + count].iter();
                 let group = &mut groups.entry((index, local)).or_insert((place, Vec::new())).1;
-                let before = group.len();
                 group.extend(inside.map(|it| Piece { remote: it.remote - region.address, ..*it }));
-                rest = &rest[first + group.len() - before..];
+                rest = &rest[first + count..];
             }
         }
         let mut jobs = Jobs::new();
