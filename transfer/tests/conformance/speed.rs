@@ -135,11 +135,15 @@ fn measure_regions(setup: Setup) -> f64 {
             let batch = if is_write { Batch::write_at } else { Batch::read_at };
             let shapes = [(&to_one, usize::MAX), (&to_many, usize::MAX), (&to_many, pages)];
             let [one, many, serial] = shapes.map(|(pieces, per_call)| {
-                median(21, |_| {
+                // A read must bring back what was written, not find it there.
+                local.fill(if is_write { 1 } else { 3 });
+                let time = median(21, |_| {
                     pieces
                         .chunks(per_call)
                         .for_each(|it| rig.run(&local, &batch(it, soon())).unwrap())
-                })
+                });
+                assert_same(&local.contents(), &value(1, bytes));
+                time
             });
             println!(
                 "{name} {} MiB: {one:.2?} in one region, {many:.2?} in {REGIONS}, {serial:.2?} in \
@@ -148,7 +152,6 @@ fn measure_regions(setup: Setup) -> f64 {
             );
             worst = worst.max(many.div_duration_f64(one));
         }
-        assert_same(&local.contents(), &value(1, bytes));
     }
     worst
 }
