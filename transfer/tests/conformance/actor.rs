@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::memory::{Block, Kind};
+use crate::memory::{Block, Kind, has_context};
 use crate::rig::{self, soon};
 
 pub const VARIABLE: &str = "KVMESH_SUITE_ACTOR";
@@ -52,6 +52,8 @@ pub struct Writes {
     pub region: RegionId,
     pub length: u64,
     pub epoch: Option<Epoch>,
+    /// If there are any, each batch writes `length` bytes at all these addresses instead.
+    pub scattered_to: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,6 +77,8 @@ pub enum Order {
     Swarm(Writes, usize),
     /// Answers with the numbers of threads, file descriptors and shared mappings.
     Census,
+    /// Answers whether it has a context on this GPU.
+    HasContext(u32),
     /// Lowers `RLIMIT_NOFILE`.
     LimitDescriptors(u64),
 }
@@ -174,6 +178,7 @@ impl Actor {
                 let limit = Rlimit { current: Some(most), ..getrlimit(Resource::Nofile) };
                 codec::encode(&setrlimit(Resource::Nofile, limit).unwrap())
             }
+            Order::HasContext(device) => codec::encode(&has_context(device)),
             Order::Census => {
                 let entries = |path| std::fs::read_dir(path).unwrap().count();
                 let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -206,8 +211,12 @@ impl Actor {
 
 impl Writes {
     fn run(&self, engine: &Engine, source: &Region) -> kvmesh_transfer::Result<()> {
-        let pieces = [Piece { local: 0, remote: 0, length: self.length }];
-        let mut batch = Batch::write(self.region, &pieces, soon());
+        let piece = |remote: &u64| Piece { local: 0, remote: *remote, length: self.length };
+        let (whole, scattered) = ([piece(&0)], Vec::from_iter(self.scattered_to.iter().map(piece)));
+        let mut batch = match scattered.is_empty() {
+            true => Batch::write(self.region, &whole, soon()),
+            false => Batch::write_at(&scattered, soon()),
+        };
         batch.epoch = self.epoch;
         engine.peer(&self.address, None).transfer_region(source, &batch).map(drop)
     }

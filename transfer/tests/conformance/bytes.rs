@@ -7,7 +7,7 @@ use kvmesh_transfer::{Batch, Cancel, ErrorKind, Incarnation, Piece, Submission};
 use serde_bytes::ByteBuf;
 
 use crate::actor::{Order, Remote};
-use crate::memory::{assert_same, value};
+use crate::memory::{Kind, assert_same, value};
 use crate::rig::{Rig, Setup, soon, whole};
 
 /// Pieces of these lengths that overlap on neither side, in shuffled places up to `gap` apart.
@@ -145,15 +145,17 @@ pub fn raw_addresses_reach_several_regions(setup: Setup) {
     assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
 }
 
-pub fn one_batch_reaches_many_regions_and_fails_if_one_is_gone(setup: Setup) {
-    const REGIONS: u64 = 40;
-    const BYTES: u64 = 40_000;
-    let mut rig = Rig::new(setup);
-    let remotes: Vec<_> = (0..REGIONS).map(|_| rig.far.allocate(setup.remote, BYTES, 2)).collect();
-    let (within, _) = scatter(&[1500; 25], 100, 1);
+/// [`round_trip`] in one shuffled batch to a region of each kind, with the same pieces in each.
+/// Returns the regions and the batch's pieces.
+pub fn round_trip_to_many(
+    rig: &mut Rig,
+    kinds: &[Kind],
+    (within, bytes): (Vec<Piece>, u64),
+) -> (Vec<Remote>, Vec<Piece>) {
+    let remotes: Vec<_> = kinds.iter().map(|kind| rig.far.allocate(*kind, bytes, 2)).collect();
     let shifted = |index: u64, base: u64| {
         let shift = move |it: &Piece| Piece {
-            local: index * BYTES + it.local,
+            local: index * bytes + it.local,
             remote: base + it.remote,
             ..*it
         };
@@ -163,20 +165,29 @@ pub fn one_batch_reaches_many_regions_and_fails_if_one_is_gone(setup: Setup) {
     let mut pieces: Vec<_> = (0..).zip(&remotes).flat_map(place).collect();
     fastrand::Rng::with_seed(2).shuffle(&mut pieces);
 
-    let [source, target] = [1, 3].map(|version| rig.block(setup.local, REGIONS * BYTES, version));
-    let sent = source.contents();
+    let all_bytes = kinds.len() as u64 * bytes;
+    let [source, target] = [1, 3].map(|version| rig.block(rig.setup.local, all_bytes, version));
+    let sent = value(1, all_bytes);
     rig.run(&source, &Batch::write_at(&pieces, soon())).unwrap();
     for (index, remote) in (0..).zip(&remotes) {
         let own: Vec<_> = shifted(index, 0).collect();
-        assert_same(&rig.far.contents(*remote), &written(value(2, BYTES), &sent, &own));
+        assert_same(&rig.far.contents(*remote), &written(value(2, bytes), &sent, &own));
     }
     rig.run(&target, &Batch::read_at(&pieces, soon())).unwrap();
     let in_place: Vec<_> = pieces.iter().map(|it| Piece { remote: it.local, ..*it }).collect();
-    assert_same(&target.contents(), &written(value(3, REGIONS * BYTES), &sent, &in_place));
+    assert_same(&target.contents(), &written(value(3, all_bytes), &sent, &in_place));
+    (remotes, pieces)
+}
 
+pub fn one_batch_reaches_many_regions_and_fails_if_one_is_gone(setup: Setup) {
+    const REGIONS: usize = 40;
+    let mut rig = Rig::new(setup);
+    let (remotes, pieces) =
+        round_trip_to_many(&mut rig, &[setup.remote; REGIONS], scatter(&[1500; 25], 100, 1));
+    let local = rig.block(setup.local, REGIONS as u64 * remotes[0].length, 1);
     rig.far.ask::<()>(Order::Unregister(remotes[17].id));
     for batch in [Batch::read_at, Batch::write_at] {
-        let error = rig.run(&target, &batch(&pieces, soon())).unwrap_err();
+        let error = rig.run(&local, &batch(&pieces, soon())).unwrap_err();
         assert_eq!((error.kind(), error.may_still_land()), (ErrorKind::Invalid, false), "{error}");
     }
 }

@@ -151,7 +151,14 @@ fn a_dropped_region_is_unmapped_by_idle_peers() {
     let mut rig = Rig::new(SHM);
     let target = rig.block(Kind::Allocated, 4096, 0);
     let (address, region) = (rig.engine.address().unwrap(), target.region.id());
-    let writes = Writes { from: Kind::Heap, address, region, length: 4096, epoch: None };
+    let writes = Writes {
+        from: Kind::Heap,
+        address,
+        region,
+        length: 4096,
+        epoch: None,
+        scattered_to: Vec::new(),
+    };
     rig.far.ask::<()>(Order::Swarm(writes, 1));
     let mut mappings = || rig.far.ask::<[usize; 3]>(Order::Census)[2];
     assert_eq!(mappings(), 2, "the fence words and the region");
@@ -362,6 +369,7 @@ fn host_work_never_loads_cuda() {
         region,
         length: 100,
         epoch: None,
+        scattered_to: Vec::new(),
     };
     far.ask::<()>(Order::Swarm(writes, 1));
     assert!(

@@ -14,7 +14,7 @@ use crate::rig::{MACHINE, Rig, Setup, eventually, soon, whole};
 
 const ALL: &str = "shm,tcp,nvlink,mnnvl";
 
-const SETUPS: [Setup; 4] = [
+pub const SETUPS: [Setup; 4] = [
     Setup { transport: Shm, local: Cuda, remote: Allocated },
     Setup { transport: Tcp, local: Cuda, remote: Heap },
     Setup { transport: Nvlink, local: Cuda, remote: Cuda },
@@ -22,7 +22,7 @@ const SETUPS: [Setup; 4] = [
 ];
 
 /// Runs `test` on each setup in turn, with every transport allowed.
-fn each(setups: impl IntoIterator<Item = Setup>, test: impl Fn(&mut Rig)) {
+pub fn each(setups: impl IntoIterator<Item = Setup>, test: impl Fn(&mut Rig)) {
     let _sharing = MACHINE.read_recursive();
     let mut rig = Rig::allowing(SETUPS[0], ALL);
     for setup in setups {

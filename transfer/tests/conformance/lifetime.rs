@@ -65,6 +65,7 @@ pub fn peers_that_die_leave_nothing_behind(setup: Setup) {
             region,
             length: 4096,
             epoch: None,
+            scattered_to: Vec::new(),
         }
     };
     let to_survivor = writes(&mut survivor);

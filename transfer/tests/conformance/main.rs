@@ -11,6 +11,7 @@ mod bytes;
 mod engine;
 mod fencing;
 mod gpu;
+mod gpu_regions;
 mod lifetime;
 mod memory;
 mod rig;

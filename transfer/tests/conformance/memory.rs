@@ -24,6 +24,9 @@ pub enum Kind {
     PrivateVmm,
     /// From `cudaMallocAsync`.
     Pool,
+    /// As `Cuda` and `Vmm`, on GPU 1. All the others are on GPU 0.
+    SecondCuda,
+    SecondVmm,
 }
 
 impl Kind {
@@ -54,6 +57,8 @@ impl Block {
             }
             Kind::Cuda => owned(gpu::Buffer::new(0, bytes).unwrap()),
             Kind::Vmm => owned(gpu::Buffer::shareable(0, bytes).unwrap()),
+            Kind::SecondCuda => owned(gpu::Buffer::new(1, bytes).unwrap()),
+            Kind::SecondVmm => owned(gpu::Buffer::shareable(1, bytes).unwrap()),
             _ => (leak_foreign(kind, bytes), Box::new(())),
         };
         // SAFETY: the owner is dropped after the region.
@@ -105,6 +110,15 @@ pub fn in_context<T>(work: impl FnOnce() -> T) -> T {
         cuda::cuCtxPopCurrent_v2(&mut context).result().unwrap();
         result
     }
+}
+
+pub fn has_context(device: u32) -> bool {
+    let mut active = 0;
+    // SAFETY: the pointers are places for the results.
+    unsafe { cuda::cuDevicePrimaryCtxGetState(device as i32, &mut 0, &mut active) }
+        .result()
+        .unwrap();
+    active != 0
 }
 
 /// Allocates as other libraries do.

@@ -223,9 +223,20 @@ impl Rig {
 
     /// Turns the roles around: the actor writes the value 1 to `target` until that fails.
     pub fn hammer(&mut self, target: &Block, epoch: Option<Epoch>) {
+        self.start_hammering(target, epoch, Vec::new());
+    }
+
+    /// [`Self::hammer`] with each batch written to all of `targets`, which have one size.
+    pub fn hammer_all(&mut self, targets: &[Block]) {
+        let addresses = targets.iter().map(|it| it.region.address()).collect();
+        self.start_hammering(&targets[0], None, addresses);
+    }
+
+    fn start_hammering(&mut self, target: &Block, epoch: Option<Epoch>, scattered_to: Vec<u64>) {
         let (region, length) = (target.region.id(), target.region.length());
         let address = self.engine.address().unwrap();
-        let writes = Writes { from: self.setup.local, address, region, length, epoch };
+        let writes =
+            Writes { from: self.setup.local, address, region, length, epoch, scattered_to };
         assert!(self.far.ask::<bool>(Order::Hammer(writes)), "{}", self.failure());
     }
 
