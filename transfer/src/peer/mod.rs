@@ -209,3 +209,36 @@ impl Peers {
         self.0.iter().map(|peer| peer.remote.clone()).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Engine, EngineConfig, Piece};
+
+    #[test]
+    fn a_region_that_its_peer_says_has_grown_is_not_read_through_its_old_mapping() {
+        const BYTES: u64 = 1 << 21;
+        let listen = "127.0.0.1:0".parse().ok();
+        let config =
+            EngineConfig { listen, transports: Transport::Shm.into(), ..Default::default() };
+        let engine = Engine::start(config).unwrap();
+        let [far, near] = [(); 2].map(|()| engine.allocate(BYTES).unwrap());
+        let peer = engine.peer(&engine.address().unwrap(), None);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let listed =
+            peer.regions(deadline).unwrap().into_iter().find(|it| it.id == far.id()).unwrap();
+        let read = |offset| {
+            let pieces = [Piece { local: 0, remote: listed.address + offset, length: 8 }];
+            let batch = Batch { region: None, ..Batch::read(far.id(), &pieces, deadline) };
+            peer.transfer_region(&near, &batch)
+        };
+        read(0).unwrap();
+
+        let grown = RegionInfo { length: 1 << 41, ..listed };
+        *peer.remote.current_connection().unwrap().listed_regions.lock() = [grown].into();
+        assert!(read(1 << 40).is_err());
+        read(0).unwrap();
+    }
+}

@@ -102,6 +102,10 @@ pub(super) fn with_permits<'a>(
     })
 }
 
+/// A region's id and length. Pieces are checked against the length that the peer last gave, so no
+/// mapping that was made for another may serve them.
+pub(super) type RegionKey = (RegionId, u64);
+
 /// A channel's mappings of the peer's regions. Each has a permit of its own, and is dropped once
 /// the peer closes that.
 pub(super) struct Imports<K, V> {
@@ -119,11 +123,13 @@ impl<K: Copy + Eq + Hash, V> Imports<K, V> {
         &self,
         context: &dyn Context,
         job: &Job,
-        key: impl Fn(RegionId) -> K,
+        key: impl Fn(RegionKey) -> K,
         import: impl Fn(&RegionInfo) -> Result<V>,
     ) -> Result<SmallVec<[Arc<V>; 1]>> {
         let regions = job.parts.iter().map(|part| part.region);
-        regions.map(|it| self.get(context, job, it.id, key(it.id), || import(it))).collect()
+        regions
+            .map(|it| self.get(context, job, it.id, key((it.id, it.length)), || import(it)))
+            .collect()
     }
 
     fn get(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kvmesh_wire::codec;
 use smallvec::SmallVec;
 
-use super::mapped::{ANOTHER_HOST, Imports, JobPermits, with_permits};
+use super::mapped::{ANOTHER_HOST, Imports, JobPermits, RegionKey, with_permits};
 use super::{Caller, Channel, Context, Driver, Job, Part, Reply, Service};
 use crate::fence::{Backing, Export, KeptMapping, KeptWord, Refusal};
 use crate::sys::memcpy;
@@ -107,7 +107,7 @@ impl PeerMemory {
     }
 }
 
-struct ShmChannel(Imports<RegionId, MappedRegion>);
+struct ShmChannel(Imports<RegionKey, MappedRegion>);
 
 impl ShmChannel {
     fn map(&self, context: &dyn Context, job: &Job) -> Result<SmallVec<[Arc<MappedRegion>; 1]>> {

@@ -18,6 +18,7 @@ use crate::gpu::device::within;
 use crate::gpu::vmm::{self, Physical};
 use crate::gpu::{Buffer, CopyStream, Interconnect};
 use crate::sys::memcpy::packing;
+use crate::transport::mapped::RegionKey;
 use crate::transport::{Caller, Channel, Context, Job, Part, Reply};
 use crate::types::{Direction, Place, Sharing, Span, joined};
 use crate::{Error, ErrorKind, RegionId, RegionInfo, Result, Transport};
@@ -42,7 +43,7 @@ pub(super) struct CrossHost {
     handles: &'static dyn Handles,
     /// Whether the peer can pull into several regions at once.
     pulls_many: bool,
-    imports: Mutex<HashMap<(RegionId, Place), CachedImport>>,
+    imports: Mutex<HashMap<(RegionKey, Place), CachedImport>>,
     outbox: Mutex<Option<Outbox>>,
     declined: Mutex<Option<(Error, Instant)>>,
 }
@@ -72,7 +73,7 @@ impl CrossHost {
 
     fn import_all(&self, context: &dyn Context, job: &Job) -> Result<Vec<Arc<Import>>> {
         let import = |&Part { region, .. }: &Part| {
-            let key = (region.id, job.place);
+            let key = ((region.id, region.length), job.place);
             let known = self.imports.lock().get(&key).map(|(import, _)| import.clone());
             let fresh =
                 || share::import(context, job, region, Transport::Mnnvl, self.handles, false);

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::share::{self, Handles, Import, between_gpus, copy};
-use crate::transport::mapped::{Imports, with_permits};
+use crate::transport::mapped::{Imports, RegionKey, with_permits};
 use crate::transport::{Channel, Context, Job};
 use crate::types::{Place, Sharing};
-use crate::{RegionId, RegionInfo, Result, Transport};
+use crate::{RegionInfo, Result, Transport};
 
 pub(super) struct SameHost {
     transport: Transport,
     handles: &'static dyn Handles,
     same_process: bool,
-    imports: Imports<(RegionId, Place), Import>,
+    imports: Imports<(RegionKey, Place), Import>,
 }
 
 impl SameHost {
