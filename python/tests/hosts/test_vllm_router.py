@@ -6,7 +6,6 @@ import json
 import subprocess
 import threading
 import time
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,7 @@ import pytest
 import kvmesh
 from support import PATIENCE, Processes, eventually, free_address
 from vllm_engine import connector, needs_vllm, prompt
-from vllm_server import Router, Server, Service, needs_own_network, needs_router
+from vllm_server import Router, Server, needs_own_network, needs_router
 
 pytestmark = [*needs_vllm, needs_own_network, needs_router]
 
@@ -22,6 +21,9 @@ REQUESTS, AT_ONCE, NEW_TOKENS = 100, 8, 4
 PROMPTS = [prompt(seed, 100 + 3 * seed) for seed in range(REQUESTS)]
 FAULT_AFTER = 30
 TO_PREFILLER = {"do_remote_decode": True, "do_remote_prefill": False}
+# The router retries only outside its prefill and decode mode, so the manual puts a second in front.
+RETRYING = ["--retry-max-retries=15", "--disable-circuit-breaker"]
+RETRYING += ["--health-check-endpoint=/liveness"]
 
 
 @contextlib.contextmanager
@@ -67,14 +69,13 @@ class Deployment:
         flags += [it for server in decoders for it in ("--decode", server.url)]
         return Router(self.folder, *flags)
 
-    def answers(self, service, salt, fault=None, complete=Service.complete):
+    def answers(self, service, salt, fault=None):
         """The salt makes the prompts new. The fault comes while requests are under way."""
 
         def answer(at):
             if fault is not None and at == FAULT_AFTER:
                 fault()
-            options = {"max_tokens": NEW_TOKENS, "cache_salt": salt}
-            return complete(service, PROMPTS[at], **options)
+            return service.complete(PROMPTS[at], max_tokens=NEW_TOKENS, cache_salt=salt)
 
         with ThreadPoolExecutor(AT_ONCE) as threads:
             return list(threads.map(answer, range(REQUESTS)))
@@ -183,26 +184,17 @@ def test_a_dead_store_costs_recomputations(deployment):
 
 
 @pytest.mark.parametrize("role", ["prefillers", "decoders"])
-def test_a_dead_engine_fails_only_what_the_router_sent_to_it(deployment, role):
-    """The router retries nothing between prefill and decode, so its client does."""
-    victim, resent = getattr(deployment, role)[1], []
-
-    def complete(router, tokens, **options):
-        try:
-            return router.complete(tokens, **options)
-        except urllib.error.HTTPError as error:
-            text = error.read().decode()
-            assert victim.url in text, text
-            resent.append(tokens)
-            time.sleep(0.5)
-            return complete(router, tokens, **options)
-
+def test_a_dead_engine_fails_no_request_behind_a_router_that_retries(deployment, role):
+    victim = getattr(deployment, role)[1]
     prefillers, decoders = (
         [it for it in servers if it.process.is_alive()]
         for servers in (deployment.prefillers, deployment.decoders)
     )
-    with deployment.router(prefillers, decoders) as router:
-        assert deployment.answers(router.wait(), role, victim.kill, complete) == deployment.expected
-    print(f"dead {role}: {len(resent)} requests were sent again")
+    with (
+        deployment.router(prefillers, decoders) as inner,
+        Router(deployment.folder, "--worker-urls", inner.wait().url, *RETRYING) as outer,
+    ):
+        assert deployment.answers(outer.wait(), role, victim.kill) == deployment.expected
+        assert f"{victim.url}/v1/completions" in inner.log.read_text(), "none met the dead engine"
     deployment.check_recovered()
     eventually(deployment.holds_nothing)
