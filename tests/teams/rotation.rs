@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kvmesh::{Client, ClientOptions, PutOptions, TlsOptions, Token};
 use kvmesh_fixtures::Authority;
+use kvmesh_wire::tls::Tls;
 
 use crate::rig::{ROOT, Rig, assert_denied};
 use crate::support::*;
@@ -78,6 +79,32 @@ fn tokens_and_certificates_rotate_under_load_with_no_failed_call_and_no_lost_obj
     let mut options = rig.options("new", "root", "tcp");
     options.tls = old_certificate;
     assert_denied(Client::connect(&options).map(drop), &["does not trust"]);
+}
+
+#[test]
+fn a_process_that_starts_in_the_middle_of_a_change_waits_for_its_end() {
+    let (authority, files) = (Authority::new("ours"), tempfile::tempdir().unwrap());
+    let [tls, old] =
+        ["own", "old"].map(|name| authority.issue(&files.path().join(name), &[&authority]));
+    let token = files.path().join("token");
+    std::fs::write(&token, ROOT).unwrap();
+    let load_tls = || Tls::load(&tls).map(drop);
+    let load_token = || Token::read(&token).map(drop);
+    for (path, meanwhile, load) in [
+        (tls.ca.as_ref().unwrap(), vec![], &load_tls as &dyn Fn() -> std::io::Result<()>),
+        (tls.key.as_ref().unwrap(), std::fs::read(old.key.unwrap()).unwrap(), &load_tls),
+        (&token, vec![], &load_token),
+    ] {
+        let finished = std::fs::read(path).unwrap();
+        std::fs::write(path, meanwhile).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(50));
+                std::fs::write(path, finished).unwrap();
+            });
+            load().unwrap();
+        });
+    }
 }
 
 #[test]

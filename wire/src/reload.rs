@@ -1,11 +1,15 @@
 //! A value that follows the files that it was read from.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// How long replacing all the files may take.
+const CHANGE_TAKES: Duration = Duration::from_secs(1);
+const RETRY_EVERY: Duration = Duration::from_millis(20);
 
 type Parse<T> = fn(&[PathBuf], &[String]) -> io::Result<T>;
 
@@ -27,12 +31,20 @@ struct State<T> {
 }
 
 impl<T> Reloading<T> {
+    /// At first there is no good value to stay with, so this waits for the end of a change.
     pub fn read(paths: &[&Path], parse: Parse<T>) -> io::Result<Self> {
         // The program may change its working directory later.
         let absolute = |path: &&Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
         let paths: Vec<_> = paths.iter().map(absolute).collect();
-        let texts = read_all(&paths)?;
-        let value = Arc::new(parse(&paths, &texts)?);
+        let deadline = Instant::now() + CHANGE_TAKES;
+        let (value, texts) = loop {
+            match read_all(&paths).and_then(|texts| Ok((Arc::new(parse(&paths, &texts)?), texts))) {
+                Err(_) if Instant::now() < deadline && may_be_changing(&paths) => {
+                    std::thread::sleep(RETRY_EVERY);
+                }
+                read => break read?,
+            }
+        };
         let check_at = paths.iter().all(|it| it.is_file()).then(|| Instant::now() + CHECK_EVERY);
         Ok(Self {
             paths,
@@ -70,6 +82,16 @@ impl<T> Reloading<T> {
     fn lock(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Whether one of the files was just written or renamed, and all can be read again.
+fn may_be_changing(paths: &[PathBuf]) -> bool {
+    let files: Vec<_> = paths.iter().filter_map(|path| path.metadata().ok()).collect();
+    let is_fresh = |file: &std::fs::Metadata| {
+        let changed = Duration::new(file.ctime().unsigned_abs(), file.ctime_nsec() as u32);
+        SystemTime::now() < SystemTime::UNIX_EPOCH + changed + CHANGE_TAKES
+    };
+    files.iter().all(std::fs::Metadata::is_file) && files.iter().any(is_fresh)
 }
 
 fn read_all(paths: &[PathBuf]) -> io::Result<Vec<String>> {
