@@ -16,6 +16,9 @@ pub(crate) struct Spans {
     pub memory: Memory,
     /// Whether this is the client's own memory for packed bytes, and not the caller's.
     pub is_staging: bool,
+    /// The sum of the runs, or the first that is impossible. It is found while they are in the CPU's
+    /// cache.
+    length: Result<u64, (u64, u64)>,
 }
 
 impl Spans {
@@ -24,7 +27,12 @@ impl Spans {
     }
 
     fn new(runs: impl IntoIterator<Item = (u64, u64)>, memory: Memory) -> Self {
-        Self { runs: runs.into_iter().collect(), memory, is_staging: false }
+        let runs: SmallVec<[(u64, u64); 1]> = runs.into_iter().collect();
+        let length = runs.iter().try_fold(0u64, |total, &run @ (address, length)| {
+            let possible = (address != 0 || length == 0) && address.checked_add(length).is_some();
+            total.checked_add(length).filter(|_| possible).ok_or(run)
+        });
+        Self { runs, memory, is_staging: false, length }
     }
 
     pub fn staged(run: (u64, u64), memory: Memory) -> Self {
@@ -33,12 +41,9 @@ impl Spans {
 
     /// The bytes in all runs, if each is a possible piece of memory.
     pub fn length(&self) -> Result<u64> {
-        self.runs.iter().try_fold(0u64, |total, &(address, length)| {
-            let possible = (address != 0 || length == 0) && address.checked_add(length).is_some();
-            total.checked_add(length).filter(|_| possible).ok_or_else(|| {
-                let message = format!("{length} bytes at {address:#x} are not valid memory");
-                Error::new(ErrorKind::Invalid, message)
-            })
+        self.length.map_err(|(address, length)| {
+            let message = format!("{length} bytes at {address:#x} are not valid memory");
+            Error::new(ErrorKind::Invalid, message)
         })
     }
 }

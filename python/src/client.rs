@@ -166,9 +166,8 @@ impl Client {
                 let target = unsafe { Target::from_raw(targets.runs(row.clone()), targets.memory) };
                 let get = Get::new(key.as_str(), target);
                 let Some(offsets) = &offsets else { return get };
-                get.ranges(
-                    row.map(|at| offsets[at]..offsets[at].saturating_add(targets.lengths[at])),
-                )
+                let ranges = offsets[row.clone()].iter().zip(targets.lengths(row));
+                get.ranges(ranges.map(|(&start, &length)| start..start.saturating_add(length)))
             });
             // SAFETY: the stream is torch's current one, or Python's caller has vouched for it.
             unsafe { client.with_raw_stream(stream) }.get_batch(&mut gets.collect::<Vec<_>>())

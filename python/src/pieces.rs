@@ -20,7 +20,8 @@ use crate::view::View;
 #[pyclass(frozen, module = "kvmesh")]
 pub struct Pieces {
     pub addresses: Table,
-    pub lengths: Vec<u64>,
+    /// One for each address, or one row that all share: fresh memory costs more than reading it.
+    lengths: Vec<u64>,
     pub memory: Memory,
     /// The CUDA stream that was current for its tensors.
     #[pyo3(get, name = "_stream")]
@@ -124,12 +125,17 @@ impl Pieces {
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Range<usize>> {
-        self.addresses.ends.iter().scan(0, |start, &end| Some(std::mem::replace(start, end)..end))
+        self.addresses.rows()
+    }
+
+    pub fn lengths(&self, row: Range<usize>) -> &[u64] {
+        let is_shared = self.lengths.len() < self.addresses.numbers.len();
+        &self.lengths[if is_shared { 0..row.len() } else { row }]
     }
 
     pub fn runs(&self, row: Range<usize>) -> impl Iterator<Item = (u64, u64)> {
         let addresses = self.addresses.numbers[row.clone()].iter().copied();
-        addresses.zip(self.lengths[row].iter().copied())
+        addresses.zip(self.lengths(row).iter().copied())
     }
 
     pub fn check_writable(&self) -> PyResult<()> {
@@ -154,7 +160,7 @@ impl Pieces {
             let advance = |next: &mut u64, length: &u64| {
                 Some(std::mem::replace(next, next.saturating_add(*length)))
             };
-            self.lengths[row].iter().scan(first, advance)
+            self.lengths(row).iter().scan(first, advance)
         };
         Ok(self.rows().zip(given.numbers).flat_map(place).collect())
     }

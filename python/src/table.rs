@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Debug;
+use std::ops::Range;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
@@ -86,10 +87,12 @@ impl Table {
     }
 
     /// Reads one number from `source` for each of this table's. As in NumPy's broadcasting,
-    /// `source` may also be a single number, or a single row that all rows share.
+    /// `source` may also be a single number, or a single row that all rows share. The result is
+    /// then only as long as the longest row.
     pub fn broadcast(&self, what: &str, source: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
         if source.is_instance_of::<PyInt>() || source.len().is_err() {
-            return Ok(vec![number(what, source)?; self.numbers.len()]);
+            let longest = self.rows().map(|row| row.len()).max().unwrap_or(0);
+            return Ok(vec![number(what, source)?; longest]);
         }
         let other = Self::read(what, source)?;
         if other.ends == self.ends {
@@ -102,7 +105,11 @@ impl Table {
         if !shared || self.ends.is_empty() {
             return Err(invalid(format_args!("{what} must have the same shape as the addresses")));
         }
-        Ok(other.numbers.repeat(self.ends.len()))
+        Ok(other.numbers)
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ends.iter().scan(0, |start, &end| Some(std::mem::replace(start, end)..end))
     }
 }
 

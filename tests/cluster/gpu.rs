@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use kvmesh::transfer::gpu::{Buffer, Stream};
-use kvmesh::{Client, Get, Memory, Put, PutOptions, Source, Target, Tier, Transport};
+use kvmesh::{Client, Encoding, Get, Memory, Put, PutOptions, Source, Target, Tier, Transport};
 
+use crate::packed;
 use crate::support::*;
 
 /// A paged cache on the GPU.
@@ -69,6 +70,36 @@ fn shuffled_pages_round_trip_through_host_memory() {
     for transport in [Transport::Shm, Transport::Tcp] {
         for size in [1001, 32 * KIB, 256 * KIB] {
             round_trip(&cluster, &cluster.client_over(&transport.to_string()), size, transport);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+#[allow(unsafe_code)]
+fn every_part_of_a_large_batch_follows_its_stream() {
+    const PAGE: usize = 32 * KIB;
+    let (cluster, stream) = (packed::start(1, &["1GiB"]), Stream::new(0).unwrap());
+    let bytes = bf16(1, 448 * MIB);
+    let (from, to) = (Pages::holding(&bytes), Pages::holding(&vec![0; bytes.len()]));
+    let mut pages: Vec<_> = (0..bytes.len() / PAGE).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut pages);
+    // SAFETY: the stream outlives the client.
+    let client = unsafe { cluster.client().with_raw_stream(stream.handle()) };
+    for encoding in [Encoding::Plain, Encoding::Bf16] {
+        let keys = keys(&format!("{encoding:?}"), pages.len() / 64);
+        let objects = || keys.iter().zip(pages.chunks(64));
+        let puts = Vec::from_iter(objects().map(|(key, at)| Put::new(key, from.source(at, PAGE))));
+        let stored = client.put_batch(&puts, &PutOptions::default().encoding(encoding));
+        assert!(stored.iter().all(Result::is_ok), "{stored:?}");
+        // The first get sets things up, in ways that may wait for the whole device.
+        for _ in 0..2 {
+            stream.delay(Duration::from_millis(200)).unwrap();
+            stream.fill(&to.0, 0x11).unwrap();
+            let gets = objects().map(|(key, at)| Get::new(key, to.target(at, PAGE)));
+            assert!(client.get_batch(&mut Vec::from_iter(gets)).iter().all(Result::is_ok));
+            stream.synchronize().unwrap();
+            assert!(to.download() == bytes, "{encoding:?}");
         }
     }
 }

@@ -15,6 +15,7 @@ mod fencing;
 mod gpu;
 mod healing;
 mod hot;
+mod large;
 mod limits;
 mod packed;
 mod protocol;

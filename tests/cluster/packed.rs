@@ -13,7 +13,8 @@ fn stored_bytes(client: &Client, key: &str) -> usize {
     client.object_status(&[key]).remove(0).unwrap().unwrap().stored_bytes as usize
 }
 
-fn start(masters: usize, stores: &[&str]) -> Cluster {
+/// A cluster that accepts packed values.
+pub fn start(masters: usize, stores: &[&str]) -> Cluster {
     let cluster = Cluster::start(masters, stores);
     let client = cluster.client();
     wait_until("the version", || client.admin().cluster_status().unwrap().cluster_version >= 3);

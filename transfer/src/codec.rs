@@ -111,24 +111,6 @@ pub struct Staged<'a> {
     pub target: Runs<'a>,
 }
 
-/// Unpacking that may still be running. Dropping it waits.
-pub struct Unpacking(Progress);
-
-enum Progress {
-    Done(Vec<bool>),
-    OnGpu(gpu::Unpacking),
-}
-
-impl Unpacking {
-    /// Waits, and says which values are damaged.
-    pub fn finish(self) -> Result<Vec<bool>> {
-        match self.0 {
-            Progress::Done(damaged) => Ok(damaged),
-            Progress::OnGpu(running) => running.finish(),
-        }
-    }
-}
-
 /// Packs and unpacks for one call.
 pub struct Codec<'a> {
     workers: &'a Workers,
@@ -234,47 +216,40 @@ impl<'a> Codec<'a> {
         Ok(stored.into_inner())
     }
 
-    /// Staging from which to unpack to `site`, unless all of it is in use. More than [`STAGING_BYTES`],
-    /// and a GPU that has no memory left, are served from the host's.
-    pub fn try_stage(&self, site: Site, bytes: u64) -> Result<Option<Staging>> {
-        if let Some(Place::Gpu(device)) = site.0
+    /// Staging from which to unpack to `site`. It waits while all is in use, so the caller must hold
+    /// no other. More than [`STAGING_BYTES`], and a GPU that has no memory left, are served from the
+    /// host's.
+    pub fn stage(&self, site: Site, bytes: u64) -> Result<Staging> {
+        while let Some(Place::Gpu(device)) = site.0
             && bytes <= STAGING_BYTES
             && let Ok(scratch) = Scratch::take(device)
         {
-            return Ok(scratch.map(|it| Staging(Backing::Gpu(it))));
-        }
-        Staging::on_host(bytes).map(Some)
-    }
-
-    /// Like [`Self::try_stage`], but waits. The caller must hold no other staging meanwhile.
-    pub fn stage(&self, site: Site, bytes: u64) -> Result<Staging> {
-        loop {
-            if let Some(staging) = self.try_stage(site, bytes)? {
-                return Ok(staging);
+            if let Some(scratch) = scratch {
+                return Ok(Staging(Backing::Gpu(scratch)));
             }
             self.deadline.check()?;
             std::thread::sleep(SCRATCH_POLL);
         }
+        Staging::on_host(bytes)
     }
 
-    /// Starts unpacking. The staged bytes may be anything: damage is reported, and never leads
+    /// Unpacks, and says which values are damaged. The staged bytes may be anything, and never lead
     /// outside the excerpt or the target.
     ///
     /// # Safety
     /// The excerpts lie in `staging`, at multiples of 64 bytes. Each target is memory for which
-    /// [`Self::locate`] has returned `site`, and stays writable until the result is dropped.
+    /// [`Self::locate`] has returned `site`, and is writable.
     pub unsafe fn unpack(
         &self,
         site: Site,
-        staging: Staging,
+        staging: &Staging,
         values: &[Staged],
-    ) -> Result<Unpacking> {
+    ) -> Result<Vec<bool>> {
         let mut jobs = Vec::new();
         values.iter().zip(0..).try_for_each(|(value, number)| value.add_jobs(number, &mut jobs))?;
-        if let Backing::Gpu(scratch) = staging.0 {
+        if let Backing::Gpu(scratch) = &staging.0 {
             // SAFETY: guaranteed by the caller.
-            let running = unsafe { gpu::Unpacking::start(scratch, &jobs, values.len()) }?;
-            return Ok(Unpacking(Progress::OnGpu(running)));
+            return unsafe { gpu::unpack(scratch, &jobs, values.len()) };
         }
         let damaged: Vec<_> = values.iter().map(|_| AtomicBool::new(false)).collect();
         let parts: Vec<_> = jobs.chunks(JOBS_PER_HOST_PART).collect();
@@ -287,7 +262,7 @@ impl<'a> Codec<'a> {
                 Ok(())
             })
         })?;
-        Ok(Unpacking(Progress::Done(damaged.into_iter().map(AtomicBool::into_inner).collect())))
+        Ok(damaged.into_iter().map(AtomicBool::into_inner).collect())
     }
 }
 

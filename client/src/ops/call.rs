@@ -5,22 +5,24 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::limits::{self, MAX_KEYS_PER_CALL, MAX_PIECES_PER_CALL};
-use kvmesh_protocol::{KeepEpoch, Keys, Refusal, Request, Response, WriteId};
+use kvmesh_protocol::{KeepEpoch, Keys, Refusal, Request, Response, Route, WriteId};
 use kvmesh_rpc::{Answer, PendingCall, RpcError};
 use kvmesh_transfer::codec::Codec;
 use parking_lot::Mutex;
 
-use crate::session::{Handle, OpenEpoch, Session, WriteSeq};
+use crate::session::{Flow, Handle, OpenEpoch, Session, WriteSeq};
 use crate::{Error, Result};
 
 /// How often a waiting call checks whether it was cancelled.
-const CANCEL_CHECK: Duration = Duration::from_millis(20);
+pub(super) const CANCEL_CHECK: Duration = Duration::from_millis(20);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A batch stops copying a tenth of its time before its deadline, within these bounds, so that what
 /// has arrived can still be confirmed or committed.
 const TIME_TO_FINISH: (Duration, Duration) =
     (Duration::from_millis(25), Duration::from_millis(250));
+/// `cudaStreamPerThread`. On a worker it would name that worker's stream, and not the caller's.
+const PER_THREAD_STREAM: u64 = 2;
 
 /// Takes the payload out of the response that a request must get.
 macro_rules! payload {
@@ -53,6 +55,16 @@ pub(crate) struct Call<'a> {
 pub(crate) struct Sent<'a> {
     request: Arc<Request>,
     pending: PendingCall<'a>,
+    /// Set if it came before anyone waited for it.
+    answer: Option<Answer>,
+}
+
+impl Sent<'_> {
+    /// Whether the leader answers in a moment, and does not refuse.
+    pub fn is_promptly_accepted(&mut self) -> bool {
+        self.answer = self.answer.take().or_else(|| self.pending.wait(CANCEL_CHECK));
+        matches!(self.answer, Some(Ok(_)))
+    }
 }
 
 /// Paces the rounds of a batch, each of which tries what is still unfinished.
@@ -114,6 +126,23 @@ impl<'a> Call<'a> {
         self.session.engine.codec(*stream, self.copy_deadline, cancel.as_ref())
     }
 
+    /// Whether these stores were last reached through mappings, and not over a network.
+    pub fn are_mapped(&self, routes: &[Route], flow: Flow) -> bool {
+        let health = self.session.links.health.lock();
+        routes.iter().all(|route| health.is_mapped(route.store, flow))
+    }
+
+    /// Whether other threads may copy for it.
+    pub fn may_use_threads(&self) -> bool {
+        self.handle.stream != PER_THREAD_STREAM
+    }
+
+    /// Calls `work` on up to this many `threads` at once.
+    pub fn run_parallel(&self, threads: usize, work: &(dyn Fn() + Sync)) {
+        let threads = if self.may_use_threads() { threads } else { 1 };
+        self.session.engine.run_parallel(threads, work, self.handle.cancel.as_ref());
+    }
+
     fn check_not_cancelled(&self) -> Result<()> {
         if self.session.is_closed() {
             return Err(Error::CLOSED);
@@ -155,13 +184,14 @@ impl<'a> Call<'a> {
 
     pub fn send(&self, request: impl Into<Arc<Request>>) -> Sent<'a> {
         let request = request.into();
-        Sent { pending: self.session.master.begin(request.clone(), self.deadline), request }
+        let pending = self.session.master.begin(request.clone(), self.deadline);
+        Sent { request, pending, answer: None }
     }
 
     /// Blocks until the answer comes, which is by the deadline, or the call is cancelled.
     fn answer(&self, sent: &mut Sent) -> Result<Answer> {
         loop {
-            if let Some(answer) = sent.pending.wait(CANCEL_CHECK) {
+            if let Some(answer) = sent.answer.take().or_else(|| sent.pending.wait(CANCEL_CHECK)) {
                 return Ok(answer);
             }
             self.check_not_cancelled()?;

@@ -18,8 +18,6 @@ const PARALLEL_FROM_BYTES: u64 = 1 << 20;
 const PARALLEL_FROM_SEGMENTS: usize = 4;
 const JOINED_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 8;
-/// `cudaStreamPerThread`. On a worker it would name that worker's stream, and not the caller's.
-const PER_THREAD_STREAM: u64 = 2;
 
 /// What became of a plan's replicas.
 pub(crate) struct Outcomes(Vec<(Moved, u64)>);
@@ -80,7 +78,7 @@ impl<'r> CopyPlan<'r> {
             share.pieces.reserve(self.pieces_each);
         }
         let before = share.bytes;
-        share.has_callers_memory |= !spans.is_staging;
+        share.follows_stream |= !spans.is_staging;
         let mut remote = ranges.iter().flat_map(|range| Extent::runs(extents, range.clone()));
         match (remote.next(), remote.next()) {
             (Some(only), None) if !spans.is_staging => add_to_one_run(share, &spans.runs, only),
@@ -104,6 +102,11 @@ impl<'r> CopyPlan<'r> {
         // Extents that are too short would leave part of the object uncopied.
         let wanted: u64 = ranges.iter().map(|range| range.end - range.start).sum();
         if share.bytes - before == wanted { Ok(()) } else { Err(Error::PROTOCOL) }
+    }
+
+    /// Says that the caller's CUDA stream has been waited for.
+    pub fn skip_stream(&mut self) {
+        self.shares.iter_mut().for_each(|share| share.follows_stream = false);
     }
 
     /// Moves the bytes. A store that proves slow is given up if its route `may_be_abandoned`.
@@ -135,10 +138,7 @@ impl<'r> CopyPlan<'r> {
         let worth_threads = bytes >= PARALLEL_FROM_BYTES
             || busy.len() >= PARALLEL_FROM_SEGMENTS
             || !busy.iter().all(|&at| may_be_abandoned(&self.routes[at]));
-        let may_use_threads = call.handle.stream != PER_THREAD_STREAM;
-        let threads =
-            if worth_threads && may_use_threads { busy.len().min(MAX_THREADS) } else { 1 };
-        call.session.engine.run_parallel(threads, &work, call.handle.cancel.as_ref());
+        call.run_parallel(if worth_threads { busy.len().min(MAX_THREADS) } else { 1 }, &work);
         Outcomes(outcomes.into_iter().map(|it| (it.into_inner().unwrap_or_default(), 0)).collect())
     }
 }

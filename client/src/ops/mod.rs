@@ -13,3 +13,4 @@ mod read;
 mod repeats;
 mod share;
 pub(crate) mod warm;
+mod write;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Once;
+use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 use kvmesh_protocol::wire::Added;
@@ -14,10 +15,10 @@ use tracing::debug_span;
 
 use super::avoid::Avoided;
 use super::call::{Call, Repeat, Retries, Sent, one_each, payload};
-use super::copy::{CopyPlan, Outcomes};
+use super::copy::Outcomes;
 use super::pack::{Encoding, PackedChunk, Packer};
 use super::repeats::repeats;
-use super::share::Direction;
+use super::write::{Granted, Writing, Written};
 use crate::session::{Handle, WriteSeq};
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -143,7 +144,7 @@ pub(crate) fn put(handle: &Handle, puts: &[Put], options: &PutOptions) -> Vec<Re
         Ok(call)
     });
     match begun {
-        Ok(call) => PutCall::new(call, puts, options).run(),
+        Ok(call) => PutCall::new(&call, puts, options).run(),
         Err(error) => vec![Err(error); puts.len()],
     }
 }
@@ -172,7 +173,7 @@ struct Chunk<'a> {
 type Committing<'a> = (Chunk<'a>, Vec<Option<Transport>>);
 
 struct PutCall<'a> {
-    call: Call<'a>,
+    call: &'a Call<'a>,
     puts: &'a [Put<'a>],
     options: &'a PutOptions,
     progress: Vec<Progress>,
@@ -187,14 +188,14 @@ struct PutCall<'a> {
 }
 
 impl<'a> PutCall<'a> {
-    fn new(call: Call<'a>, puts: &'a [Put<'a>], options: &'a PutOptions) -> Self {
+    fn new(call: &'a Call<'a>, puts: &'a [Put<'a>], options: &'a PutOptions) -> Self {
         let progress = puts.iter().map(|put| match put.checked_size() {
             Ok(size) => Progress::Unfinished { size, last_error: None },
             Err(error) => Progress::Finished(Err(error)),
         });
         let progress = progress.collect();
         Self {
-            packer: (options.encoding == Encoding::Bf16).then(|| Packer::new(&call)),
+            packer: (options.encoding == Encoding::Bf16).then(|| Packer::new(call)),
             call,
             puts,
             options,
@@ -225,7 +226,7 @@ impl<'a> PutCall<'a> {
         loop {
             let unfinished: VecDeque<_> =
                 (0..self.puts.len()).filter(|&at| self.unfinished_size(at).is_some()).collect();
-            if !rounds.next_round(&self.call, unfinished.len())? {
+            if !rounds.next_round(self.call, unfinished.len())? {
                 return Ok(());
             }
             self.round(unfinished)?;
@@ -270,20 +271,32 @@ impl<'a> PutCall<'a> {
     /// A round ends with nothing reserved, so writers that wait for space cannot deadlock.
     fn round(&mut self, mut queue: VecDeque<usize>) -> Result<()> {
         self.store_states = None;
-        self.avoided.begin_round(&self.call, self.options.replicas)?;
-        let mut committing = None;
-        let copied = self.copy_chunks(&mut queue, &mut committing);
-        // A commit that was sent is awaited even if a later chunk failed, as its keys may be stored.
-        self.finish_commit(committing).and(copied)
+        self.avoided.begin_round(self.call, self.options.replicas)?;
+        std::thread::scope(|scope| {
+            let (mut writing, mut committing) = (VecDeque::new(), None);
+            let copied = self.copy_chunks(&mut queue, scope, &mut writing, &mut committing);
+            // What was begun is ended even if a later chunk failed, as its keys may be stored.
+            let committed = self.finish_writing(&mut writing, 0, &mut committing);
+            self.finish_commit(committing).and(copied).and(committed)
+        })
     }
 
-    fn copy_chunks(
+    fn copy_chunks<'scope>(
         &mut self,
         queue: &mut VecDeque<usize>,
+        scope: &'scope Scope<'scope, '_>,
+        writing: &mut VecDeque<Writing<'a>>,
         committing: &mut Option<Committing<'a>>,
-    ) -> Result<()> {
-        let mut next = self.reserve(queue)?;
-        while let Some((Chunk { objects, seq, sent }, packed)) = next {
+    ) -> Result<()>
+    where
+        'a: 'scope,
+    {
+        let (mut next, mut has_room) = (self.reserve(queue)?, true);
+        while let Some((Chunk { objects, seq, mut sent }, packed)) = next {
+            // A long wait must not keep what is written from being committed.
+            if !writing.is_empty() && !sent.is_promptly_accepted() {
+                self.finish_writing(writing, 0, committing)?;
+            }
             let reserved = debug_span!("reserve", keys = objects.len())
                 .in_scope(|| self.call.wait_for_write(&seq, sent, Repeat::Harmless));
             let reserved = match reserved {
@@ -298,13 +311,58 @@ impl<'a> PutCall<'a> {
                 reserved => reserved?,
             };
             self.call.check_may_copy()?;
-            next = self.reserve(queue)?;
             // If the chunk before has ended the epoch, this one could not be committed.
-            let Some(reserved) = reserved.filter(|_| !seq.has_epoch_ended()) else { continue };
-            let written = self.write(objects, &packed, seq, payload!(reserved, Reserved)?)?;
-            self.finish_commit(std::mem::replace(committing, written))?;
+            let granted = match reserved.filter(|_| !seq.has_epoch_ended()) {
+                Some(reserved) => {
+                    let reserved = payload!(reserved, Reserved)?;
+                    let answers = objects.iter().zip(&reserved.grants);
+                    let refused = answers.filter(|it| matches!(it.1, Grant::Refused(_)));
+                    let refused: Vec<_> = refused.map(|it| *it.0).collect();
+                    let granted = self.granted(objects, packed, seq, reserved)?;
+                    has_room &= refused.is_empty();
+                    // This put's own chunks may be in the way. Asking again keeps a prompt in order.
+                    for at in refused.into_iter().rev() {
+                        if !writing.is_empty() && self.unfinished_size(at).is_some() {
+                            queue.push_front(at);
+                        }
+                    }
+                    granted
+                }
+                None => None,
+            };
+            match granted {
+                Some(chunk)
+                    if has_room
+                        && chunk.may_overlap(self.call)
+                        && (!writing.is_empty()
+                            || !queue.is_empty() && chunk.is_worth_a_thread()) =>
+                {
+                    let left = chunk.max_writing() - 1;
+                    writing.push_back(chunk.start(self.call, scope));
+                    next = self.reserve(queue)?;
+                    self.finish_writing(writing, left, committing)?;
+                }
+                granted => {
+                    self.finish_writing(writing, 0, committing)?;
+                    next = self.reserve(queue)?;
+                    if let Some(chunk) = granted {
+                        self.commit(chunk.write(self.call)?, committing)?;
+                    }
+                }
+            }
         }
         Ok(())
+    }
+
+    /// Commits chunks in order, until only `left` are being written. One that fails stops no other.
+    fn finish_writing(
+        &mut self,
+        writing: &mut VecDeque<Writing<'a>>,
+        left: usize,
+        committing: &mut Option<Committing<'a>>,
+    ) -> Result<()> {
+        let ended = writing.drain(..writing.len().saturating_sub(left));
+        ended.map(|it| self.commit(it.wait(self.call)?, committing)).fold(Ok(()), Result::and)
     }
 
     fn unfinished_size(&self, at: usize) -> Option<u64> {
@@ -380,31 +438,23 @@ impl<'a> PutCall<'a> {
         NewObject { key: put.key.clone(), size, parent, group: put.group.clone() }
     }
 
-    /// Copies what was granted and sends the commit, if there is one to wait for.
-    fn write(
+    /// Notes the objects that need no writing. `None` if that is all of them.
+    fn granted(
         &mut self,
         objects: Vec<usize>,
-        packed: &PackedChunk,
-        mut seq: WriteSeq,
+        packed: PackedChunk,
+        seq: WriteSeq,
         Reserved { grants, routes }: Reserved,
-    ) -> Result<Option<Committing<'a>>> {
+    ) -> Result<Option<Granted<'a>>> {
         let grants = one_each(grants, objects.len())?;
-        let pieces: usize = objects.iter().map(|&at| self.puts[at].source.spans.runs.len()).sum();
-        let mut plan = CopyPlan::new(&routes, pieces * usize::from(self.options.replicas));
         let stored_size = |(place, &at)| match packed.get(place) {
             Some(spans) => spans.runs[0].1,
             None => self.unfinished_size(at).unwrap_or_default(),
         };
-        let sizes: Vec<_> = objects.iter().enumerate().map(stored_size).collect();
-        for (place, (&at, grant)) in objects.iter().zip(&grants).enumerate() {
+        let sizes = objects.iter().enumerate().map(stored_size).collect();
+        for (&at, grant) in objects.iter().zip(&grants) {
             match grant {
-                Grant::Write(placements) => {
-                    let spans = packed.get(place).unwrap_or(&self.puts[at].source.spans);
-                    let whole = 0..sizes[place];
-                    for copy in placements {
-                        plan.add(copy.route, &copy.extents, std::slice::from_ref(&whole), spans)?;
-                    }
-                }
+                Grant::Write(_) => {}
                 Grant::AlreadyStored => {
                     let stored = Stored { written: false, transport: None };
                     self.progress[at] = Progress::Finished(Ok(stored));
@@ -416,21 +466,23 @@ impl<'a> PutCall<'a> {
         if !grants.iter().any(|grant| matches!(grant, Grant::Write(_))) {
             return Ok(None);
         }
+        let sources = objects.iter().map(|&at| &self.puts[at].source.spans).collect();
+        let stores = routes.iter().map(|route| route.store);
+        let last_resorts = stores.filter(|&it| self.avoided.is_last_resort(it)).collect();
+        Ok(Some(Granted { objects, sources, packed, sizes, grants, routes, last_resorts, seq }))
+    }
 
-        let direction = Direction::Write(seq.epoch());
-        let mut outcomes =
-            plan.run(&self.call, direction, |route| !self.avoided.is_last_resort(route.store));
-        let mut is_hopeless = vec![false; routes.len()];
-        for (at, failure) in outcomes.failures().enumerate() {
-            let Some(failure) = failure else { continue };
-            if failure.error.may_still_land() {
-                seq.keep_unsettled();
-            }
-            match failure.error.kind() {
-                transfer::ErrorKind::Fenced => seq.end_epoch(),
-                _ => is_hopeless[at] = self.avoided.note_failure(&self.call, &routes[at], failure),
-            }
-        }
+    /// Sends a chunk's commit, and waits for that of the chunk before.
+    fn commit(
+        &mut self,
+        (Granted { objects, sizes, grants, routes, seq, .. }, mut outcomes): Written,
+        committing: &mut Option<Committing<'a>>,
+    ) -> Result<()> {
+        let is_hopeless = routes.iter().zip(outcomes.failures()).map(|(route, failure)| {
+            let failure = failure.filter(|it| it.error.kind() != transfer::ErrorKind::Fenced);
+            failure.is_some_and(|it| self.avoided.note_failure(self.call, route, it))
+        });
+        let is_hopeless: Vec<_> = is_hopeless.collect();
         let landed =
             objects.iter().zip(sizes).zip(&grants).map(|((&at, size), grant)| match grant {
                 Grant::Write(placements) => {
@@ -444,7 +496,8 @@ impl<'a> PutCall<'a> {
             self.call.session.master.send(commit, Instant::now() + CLEAN_UP_TIMEOUT, |_| drop(seq));
             return Err(stopped);
         }
-        Ok(Some((Chunk { objects, seq, sent: self.call.send(commit) }, transports)))
+        let chunk = Chunk { objects, seq, sent: self.call.send(commit) };
+        self.finish_commit(committing.replace((chunk, transports)))
     }
 
     /// `is_hopeless` says for each route whether a failure there is final.

@@ -1,19 +1,29 @@
 //! Reading one replica each of some objects into their targets.
 //!
-//! Plain objects go straight there. Packed ones are fetched into staging memory a group at a time,
-//! and on a GPU each group is unpacked while the next is fetched.
+//! Plain objects go straight there, and packed ones through staging memory. A large batch is cut
+//! into groups, which two threads take in turn, so that the link stays busy while either plans or
+//! unpacks.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kvmesh_protocol::{Placement, Route};
 use kvmesh_transfer::Transport;
-use kvmesh_transfer::codec::{Codec, Excerpt, STAGING_BYTES, Site, Staged, Staging, Unpacking};
+use kvmesh_transfer::codec::{Codec, Excerpt, STAGING_BYTES, Site, Staged, Staging};
+use parking_lot::Mutex;
 
 use super::call::Call;
 use super::copy::{CopyPlan, Missed};
 use super::share::{Cause, Direction};
 use crate::buffer::Spans;
+use crate::session::Flow;
 use crate::{Error, Result};
+
+const THREADS: usize = 2;
+/// The first group is small, as nothing moves while it is planned.
+const FIRST_GROUP_BYTES: u64 = STAGING_BYTES / 4;
+/// Fewer pieces than this are planned in less time than another group costs.
+const MIN_GROUP_PIECES: usize = 1024;
 
 /// Each replica's bytes, and where they go.
 pub(super) struct Read<'r> {
@@ -66,6 +76,13 @@ impl Read<'_> {
     fn with_ranges<T>(&self, work: impl FnOnce(&[Range<u64>]) -> T) -> T {
         work(self.ranges.unwrap_or(std::slice::from_ref(&(0..self.size))))
     }
+
+    /// Finds the target's memory, and waits for the caller's stream unless `codec` has already.
+    #[allow(unsafe_code)]
+    fn locate(&self, codec: &mut Codec) -> Result<Site> {
+        // SAFETY: the handle's stream is valid, as whoever named it has promised.
+        Ok(unsafe { codec.locate(&self.target.runs, self.target.memory) }?)
+    }
 }
 
 /// Returns an outcome for each read. Nothing touches the targets after that.
@@ -75,156 +92,188 @@ pub(super) fn read(
     reads: &[Read],
     may_abandon: bool,
 ) -> Result<Vec<Outcome>> {
-    let plain = || reads.iter().filter(|read| read.packed_bytes.is_none());
-    let mut plan = CopyPlan::new(routes, plain().map(|read| read.target.runs.len()).sum());
-    for read @ Read { replica, target, .. } in plain() {
-        read.with_ranges(|ranges| plan.add(replica.route, &replica.extents, ranges, target))?;
+    let (mut plain, mut packed) = (Vec::with_capacity(reads.len()), Vec::new());
+    let mut outcomes = vec![Outcome::Arrived(None); reads.len()];
+    for (at, read) in reads.iter().enumerate().filter(|(_, read)| read.bytes > 0) {
+        match read.packed_bytes.map(|it| read.with_ranges(|all| Excerpt::new(read.size, it, all))) {
+            None => plain.push(at),
+            Some(None) => outcomes[at] = Outcome::Damaged,
+            Some(Some(excerpt)) => packed.push((at, excerpt)),
+        }
     }
-    let mut moved = plan.run(call, Direction::Read, |_| may_abandon);
-    let outcome = |read: &Read| match read.packed_bytes {
-        None => moved.next(read.replica.route, read.bytes).into(),
-        Some(_) => Outcome::Arrived(None),
-    };
-    let mut outcomes: Vec<_> = reads.iter().map(outcome).collect();
-    if plain().count() < reads.len() {
-        let failures = vec![None; routes.len()];
-        let (codec, outcomes, unpacking) = (call.codec(), &mut outcomes[..], None);
-        PackedReads { call, routes, reads, may_abandon, codec, outcomes, failures, unpacking }
-            .run()?;
-    }
-    Ok(outcomes)
+    // Where a store may be slow, plain objects stay in one group, so that no other waits for it.
+    let bytes = reads.iter().fold(0, |sum, read| read.bytes.saturating_add(sum));
+    let is_large = bytes > FIRST_GROUP_BYTES;
+    let cuts_plain =
+        is_large && (may_abandon || routes.len() == 1) && call.are_mapped(routes, Flow::Read);
+    let min_pieces = if cuts_plain { MIN_GROUP_PIECES } else { usize::MAX };
+    let plain = cut(&plain, min_pieces, |&at| (reads[at].bytes, reads[at].target.runs.len()));
+    let packed = cut(&packed, 0, |(_, excerpt)| (Staging::room_for(excerpt.bytes()), 0));
+    let groups: Vec<_> = plain.map(Group::Plain).chain(packed.map(Group::Packed)).collect();
+
+    let progress = Mutex::new(Progress { outcomes, failures: Vec::new(), error: None });
+    let reader = Reader { call, routes, reads, may_abandon, progress };
+    let (next, span) = (AtomicUsize::new(0), tracing::Span::current());
+    let threads = if is_large { groups.len().clamp(1, THREADS) } else { 1 };
+    call.run_parallel(threads, &|| {
+        let (mut codec, _entered) = (call.codec(), (threads > 1).then(|| span.enter()));
+        while let Some(group) = groups.get(next.fetch_add(1, Ordering::Relaxed)) {
+            let read = match *group {
+                Group::Plain(it) => reader.read_plain(it, (groups.len() > 1).then_some(&mut codec)),
+                Group::Packed(it) => reader.read_packed(it, &mut codec),
+            };
+            if let Err(error) = read {
+                reader.progress.lock().error = Some(error);
+            }
+        }
+    });
+    let Progress { outcomes, error, .. } = reader.progress.into_inner();
+    error.map_or(Ok(outcomes), Err)
 }
 
-/// Packed objects that share one staging buffer: each one's place among the reads, what to fetch,
-/// and its offset in the buffer.
-#[derive(Default)]
-struct Group {
-    members: Vec<(usize, Excerpt, u64)>,
-    bytes: u64,
+/// Objects by their places among the reads. A packed one comes with what to fetch of it.
+enum Group<'a> {
+    Plain(&'a [usize]),
+    Packed(&'a [(usize, Excerpt)]),
 }
 
-struct PackedReads<'r> {
+/// Cuts `members` into groups of at most [`STAGING_BYTES`], but of at least one member and
+/// `min_pieces`. `size` gives a member's bytes and pieces.
+fn cut<T>(
+    mut members: &[T],
+    min_pieces: usize,
+    size: impl Fn(&T) -> (u64, usize),
+) -> impl Iterator<Item = &[T]> {
+    let mut max_bytes = FIRST_GROUP_BYTES;
+    std::iter::from_fn(move || {
+        let (mut bytes, mut pieces) = (0u64, 0);
+        let fits = |member: &&T| {
+            let (is_short, more) = (pieces < min_pieces, size(member));
+            (bytes, pieces) = (bytes.saturating_add(more.0), pieces + more.1);
+            is_short || bytes <= max_bytes
+        };
+        let count = members.iter().take_while(fits).count().max(1);
+        max_bytes = STAGING_BYTES;
+        members.split_off(..count)
+    })
+}
+
+struct Reader<'r> {
     call: &'r Call<'r>,
     routes: &'r [Route],
     reads: &'r [Read<'r>],
     may_abandon: bool,
-    codec: Codec<'r>,
-    outcomes: &'r mut [Outcome],
-    /// How each route has failed, so that later groups do not wait for it again.
-    failures: Vec<Option<Outcome>>,
-    /// The last group that arrived, with its members' places.
-    unpacking: Option<(Site, Unpacking, Vec<usize>)>,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    outcomes: Vec<Outcome>,
+    /// The routes that have failed, and how, so that later groups do not wait for them again.
+    failures: Vec<(u32, Outcome)>,
+    error: Option<Error>,
 }
 
 #[allow(unsafe_code)]
-impl PackedReads<'_> {
-    fn run(mut self) -> Result<()> {
-        let (mut group, mut group_site) = (Group::default(), None);
-        for (at, read) in self.reads.iter().enumerate() {
-            let Some(stored) = read.packed_bytes.filter(|_| read.bytes > 0) else { continue };
-            let Some(excerpt) = read.with_ranges(|it| Excerpt::new(read.size, stored, it)) else {
-                self.outcomes[at] = Outcome::Damaged;
-                continue;
-            };
-            // SAFETY: the handle's stream is valid, as whoever named it has promised.
-            let site = match unsafe { self.codec.locate(&read.target.runs, read.target.memory) } {
-                Ok(site) => site,
-                Err(error) => {
-                    self.outcomes[at] = Outcome::refused(error);
-                    continue;
-                }
-            };
-            let room = Staging::room_for(excerpt.bytes());
-            if let Some(full) =
-                group_site.take_if(|it| *it != site || group.bytes + room > STAGING_BYTES)
-            {
-                self.fetch(full, std::mem::take(&mut group))?;
-            }
-            group.members.push((at, excerpt, group.bytes));
-            (group.bytes, group_site) = (group.bytes + room, Some(site));
+impl Reader<'_> {
+    /// With a codec, the caller's stream is waited for once on each thread, and not for each group.
+    fn read_plain(&self, members: &[usize], codec: Option<&mut Codec>) -> Result<()> {
+        let members = self.without_failed(members, |at| *at);
+        let reads = || members.iter().map(|&&at| &self.reads[at]);
+        let mut plan = CopyPlan::new(self.routes, reads().map(|it| it.target.runs.len()).sum());
+        for read @ Read { replica, target, .. } in reads() {
+            read.with_ranges(|ranges| plan.add(replica.route, &replica.extents, ranges, target))?;
         }
-        group_site.into_iter().try_for_each(|site| self.fetch(site, std::mem::take(&mut group)))?;
-        self.finish_unpacking();
+        // Memory that is at fault is left to the transfer, which looks only at what it fills.
+        if codec.is_some_and(|codec| reads().all(|read| read.locate(codec).is_ok())) {
+            plan.skip_stream();
+        }
+        self.run(&plan, members.iter().map(|&&at| (at, self.reads[at].bytes)));
         Ok(())
     }
 
-    fn fetch(&mut self, site: Site, Group { mut members, bytes }: Group) -> Result<()> {
-        members.retain(|&(at, ..)| {
-            let failure = &self.failures[self.reads[at].replica.route as usize];
-            failure.clone().map(|failure| self.outcomes[at] = failure).is_none()
-        });
-        if members.is_empty() {
-            return Ok(());
+    fn read_packed(&self, members: &[(usize, Excerpt)], codec: &mut Codec) -> Result<()> {
+        let mut located = Vec::with_capacity(members.len());
+        for (at, excerpt) in members {
+            match self.reads[*at].locate(codec) {
+                Ok(site) => located.push((*at, excerpt, site)),
+                Err(error) => self.note([*at], &Outcome::refused(error)),
+            }
         }
-        let mut staging = match self.stage(site, bytes) {
+        located.chunk_by(|one, other| one.2 == other.2).try_for_each(|same| {
+            let members = self.without_failed(same, |it| it.0);
+            if members.is_empty() { Ok(()) } else { self.fetch_and_unpack(&members, codec) }
+        })
+    }
+
+    /// The members' targets have one site.
+    fn fetch_and_unpack(&self, members: &[&(usize, &Excerpt, Site)], codec: &Codec) -> Result<()> {
+        let site = members[0].2;
+        let bytes = members.iter().map(|it| Staging::room_for(it.1.bytes())).sum();
+        let mut staging = match codec.stage(site, bytes) {
             Ok(staging) => staging,
             Err(error) => {
-                self.refuse(members.iter().map(|it| it.0).collect(), error);
+                self.note(members.iter().map(|it| it.0), &Outcome::refused(error));
                 return Ok(());
             }
         };
-        let (start, memory) = staging.start();
-        let mut plan = CopyPlan::new(self.routes, members.len());
-        for (at, excerpt, offset) in &members {
-            let (replica, run) = (self.reads[*at].replica, (start + offset, excerpt.bytes()));
-            let (ranges, spans) = (excerpt.stored_ranges(), Spans::staged(run, memory));
-            plan.add(replica.route, &replica.extents, &ranges, &spans)?;
-        }
-        let may_abandon = self.may_abandon;
-        let mut moved = plan.run(self.call, Direction::Read, |_| may_abandon);
-        members.retain(|&(at, ref excerpt, _)| {
-            let route = self.reads[at].replica.route;
-            self.outcomes[at] = moved.next(route, excerpt.bytes()).into();
-            let has_arrived = matches!(self.outcomes[at], Outcome::Arrived(_));
-            if !has_arrived {
-                self.failures[route as usize] = Some(self.outcomes[at].clone());
-            }
-            has_arrived
-        });
-
-        self.finish_unpacking();
-        let wholes: Vec<_> = members.iter().map(|&(at, ..)| 0..self.reads[at].size).collect();
-        let staged = members.iter().zip(&wholes).map(|((at, excerpt, offset), whole)| {
-            let Read { ranges, target, .. } = self.reads[*at];
+        let wholes: Vec<_> = members.iter().map(|it| 0..self.reads[it.0].size).collect();
+        let (mut address, memory) = staging.start();
+        let (mut plan, mut staged) = (CopyPlan::new(self.routes, members.len()), Vec::new());
+        for (&&(at, excerpt, _), whole) in members.iter().zip(&wholes) {
+            let Read { replica, ranges, target, .. } = self.reads[at];
+            let spans = Spans::staged((address, excerpt.bytes()), memory);
+            plan.add(replica.route, &replica.extents, &excerpt.stored_ranges(), &spans)?;
             let ranges = ranges.unwrap_or(std::slice::from_ref(whole));
-            Staged { excerpt, address: start + offset, ranges, target: &target.runs }
-        });
+            staged.push((at, Staged { excerpt, address, ranges, target: &target.runs }));
+            address += Staging::room_for(excerpt.bytes());
+        }
+        self.run(&plan, members.iter().map(|it| (it.0, it.1.bytes())));
+
+        let progress = self.progress.lock();
+        staged.retain(|(at, _)| matches!(progress.outcomes[*at], Outcome::Arrived(_)));
+        drop(progress);
+        let (places, staged): (Vec<_>, Vec<_>) = staged.into_iter().unzip();
         // SAFETY: the excerpts have arrived in the staging. The runs are those of targets that the
-        // get borrows for longer than `self` lives, and were located at `site`.
-        let unpacking = unsafe { self.codec.unpack(site, staging, &Vec::from_iter(staged)) };
-        let places = members.iter().map(|it| it.0).collect();
-        match unpacking {
-            Ok(unpacking) => self.unpacking = Some((site, unpacking, places)),
-            Err(error) => self.refuse(places, error.into()),
+        // get borrows, and were located at `site`.
+        match unsafe { codec.unpack(site, &staging, &staged) } {
+            Ok(flags) => {
+                let damaged = places.into_iter().zip(flags).filter(|(_, is_damaged)| *is_damaged);
+                self.note(damaged.map(|(at, _)| at), &Outcome::Damaged);
+            }
+            Err(error) => self.note(places, &Outcome::refused(error)),
         }
         Ok(())
     }
 
-    fn refuse(&mut self, places: Vec<usize>, error: Error) {
-        places.into_iter().for_each(|at| self.outcomes[at] = Outcome::refused(error.clone()));
+    fn note(&self, places: impl IntoIterator<Item = usize>, outcome: &Outcome) {
+        let mut progress = self.progress.lock();
+        places.into_iter().for_each(|at| progress.outcomes[at] = outcome.clone());
     }
 
-    /// Leaves the last group's unpacking running, if it is on the same GPU and memory allows.
-    fn stage(&mut self, site: Site, bytes: u64) -> Result<Staging> {
-        if self.unpacking.as_ref().is_some_and(|(last, ..)| *last != site) {
-            self.finish_unpacking();
-        }
-        if let Some(staging) = self.codec.try_stage(site, bytes)? {
-            return Ok(staging);
-        }
-        self.finish_unpacking();
-        Ok(self.codec.stage(site, bytes)?)
+    /// The members whose routes have not failed. The others get that failure as their outcome.
+    fn without_failed<'m, T>(&self, members: &'m [T], place: impl Fn(&T) -> usize) -> Vec<&'m T> {
+        let Progress { outcomes, failures, .. } = &mut *self.progress.lock();
+        let mut members = Vec::from_iter(members);
+        members.retain(|member| {
+            let at = place(member);
+            let failure = failures.iter().find(|it| it.0 == self.reads[at].replica.route);
+            failure.map(|(_, failure)| outcomes[at] = failure.clone()).is_none()
+        });
+        members
     }
 
-    fn finish_unpacking(&mut self) {
-        let Some((_, unpacking, places)) = self.unpacking.take() else { return };
-        match unpacking.finish() {
-            Ok(damaged) => places
-                .into_iter()
-                .zip(damaged)
-                .filter(|(_, is_damaged)| *is_damaged)
-                .for_each(|(at, _)| self.outcomes[at] = Outcome::Damaged),
-            Err(error) => self.refuse(places, error.into()),
+    /// `members` are the places and bytes of what was added to the plan, in that order.
+    fn run(&self, plan: &CopyPlan, members: impl Iterator<Item = (usize, u64)>) {
+        let mut moved = plan.run(self.call, Direction::Read, |_| self.may_abandon);
+        let Progress { outcomes, failures, .. } = &mut *self.progress.lock();
+        for (at, bytes) in members {
+            let route = self.reads[at].replica.route;
+            outcomes[at] = moved.next(route, bytes).into();
+            if matches!(outcomes[at], Outcome::Failed { .. })
+                && failures.iter().all(|it| it.0 != route)
+            {
+                failures.push((route, outcomes[at].clone()));
+            }
         }
     }
 }

@@ -36,8 +36,8 @@ pub(super) struct Share {
     pub pieces: Vec<Piece>,
     pub bytes: u64,
     pub memory: Option<Memory>,
-    /// Only that must follow the caller's CUDA stream.
-    pub has_callers_memory: bool,
+    /// Whether it must wait for the caller's CUDA stream, which staging memory need not.
+    pub follows_stream: bool,
 }
 
 /// What became of a share.
@@ -161,7 +161,7 @@ impl Share {
         batch.memory = self.memory.unwrap_or_default();
         batch.stream = call.handle.stream;
         batch.cancel = call.handle.cancel.as_ref();
-        if !self.has_callers_memory {
+        if !self.follows_stream {
             batch.skip_stream();
         }
         batch

@@ -84,6 +84,11 @@ impl StoreHealth {
         self.speeds.rate(store, flow)
     }
 
+    /// Whether the latest transfer that was measured went through a mapping.
+    pub fn is_mapped(&self, store: StoreId, flow: Flow) -> bool {
+        self.speeds.is_mapped(store, flow)
+    }
+
     /// The rate that the good stores other than `store` reach over the network.
     pub fn rate_of_others(&self, store: StoreId, flow: Flow) -> Option<f64> {
         self.speeds.usual_rate(flow, |other| other != store && !self.troubles.contains_key(&other))

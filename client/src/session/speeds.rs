@@ -60,6 +60,10 @@ impl Speeds {
         self.0.get(&(store, flow)).map(|speed| speed.rate)
     }
 
+    pub fn is_mapped(&self, store: StoreId, flow: Flow) -> bool {
+        self.0.get(&(store, flow)).is_some_and(|speed| !speed.is_networked)
+    }
+
     /// The upper quartile of the network rates of the stores that `count`. A median would hide
     /// stragglers where they are many.
     pub fn usual_rate(&self, flow: Flow, counts: impl Fn(StoreId) -> bool) -> Option<f64> {

@@ -110,42 +110,28 @@ unsafe fn pack_listed(
     Ok(())
 }
 
-/// Unpacking that may still be running. Dropping it waits.
-pub(crate) struct Unpacking {
-    /// Declared first, so that the kernel ends before the scratch is reused.
-    copy_stream: CopyStream,
-    _scratch: Scratch,
+/// Returns which values are damaged.
+///
+/// # Safety
+/// The jobs are those of `values` excerpts in `scratch`, and their targets are writable memory of its
+/// device.
+pub(crate) unsafe fn unpack(
+    scratch: &Scratch,
+    jobs: &[Unpack],
     values: usize,
-}
-
-impl Unpacking {
-    /// # Safety
-    /// The jobs are those of `values` excerpts in `scratch`, and their targets stay writable memory
-    /// of its device until the result is dropped.
-    pub unsafe fn start(scratch: Scratch, jobs: &[Unpack], values: usize) -> Result<Self> {
-        assert!(values as u64 <= STAGING_BYTES, "each value has a flag");
-        let copy_stream = CopyStream::take(scratch.device())?;
-        let mut this = Self { copy_stream, _scratch: scratch, values };
-        let copy_stream = &mut this.copy_stream;
-        let (list, flags) = (copy_stream.list(), copy_stream.staging());
-        // SAFETY: both buffers have room, and are written with no work in flight.
-        unsafe {
-            (flags as *mut u8).write_bytes(0, values);
-            for jobs in jobs.chunks(LIST_BYTES as usize / size_of::<Unpack>()) {
-                copy_stream.wait()?;
-                (list as *mut Unpack).copy_from_nonoverlapping(jobs.as_ptr(), jobs.len());
-                let blocks = jobs.len() as u32;
-                copy_stream.start_kernel(|it| it.unpack_runs, blocks, THREADS, [list, flags])?;
-            }
+) -> Result<Vec<bool>> {
+    assert!(values as u64 <= STAGING_BYTES, "each value has a flag");
+    let mut copy_stream = CopyStream::take(scratch.device())?;
+    let (list, flags) = (copy_stream.list(), copy_stream.staging());
+    // SAFETY: both buffers have room, and are used with no work in flight.
+    unsafe {
+        (flags as *mut u8).write_bytes(0, values);
+        for jobs in jobs.chunks(LIST_BYTES as usize / size_of::<Unpack>()) {
+            (list as *mut Unpack).copy_from_nonoverlapping(jobs.as_ptr(), jobs.len());
+            let blocks = jobs.len() as u32;
+            copy_stream.start_kernel(|it| it.unpack_runs, blocks, THREADS, [list, flags])?;
+            copy_stream.wait()?;
         }
-        Ok(this)
-    }
-
-    /// Waits, and says which values are damaged.
-    pub fn finish(mut self) -> Result<Vec<bool>> {
-        self.copy_stream.wait()?;
-        let flags = self.copy_stream.staging() as *const u8;
-        // SAFETY: there is a flag for each value, and the kernel has ended.
-        Ok((0..self.values).map(|at| unsafe { flags.add(at).read() } != 0).collect())
+        Ok((0..values).map(|at| (flags as *const u8).add(at).read() != 0).collect())
     }
 }

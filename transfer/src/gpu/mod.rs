@@ -20,7 +20,7 @@ mod stream;
 pub(crate) mod topology;
 pub(crate) mod vmm;
 
-pub(crate) use bf16::{Packable, Unpacking, pack};
+pub(crate) use bf16::{Packable, pack, unpack};
 pub use buffer::Buffer;
 pub(crate) use copy_stream::{CopyStream, Interconnect, PageLockedBuffer, copy};
 pub(crate) use device::device_in_use;

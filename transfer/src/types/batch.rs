@@ -138,7 +138,7 @@ impl<'a> Batch<'a> {
         self.observer = Some(Observer(goes_on));
     }
 
-    /// Skips the wait for the stream, as the memory is kvmesh's own staging.
+    /// Skips the wait for the stream, which kvmesh's client has made or does not need.
     #[doc(hidden)]
     pub fn skip_stream(&mut self) {
         self.has_waited = true;
