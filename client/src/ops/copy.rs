@@ -143,8 +143,8 @@ impl<'r> CopyPlan<'r> {
     }
 }
 
-/// Whether a piece can be added to the one before it, which is worth it up to the size from which a
-/// GPU's copy engine takes it.
+/// Whether a piece can be added to the one before it, which is worth it up to the size at which a
+/// GPU's copy engine reaches its full rate.
 fn continues(last: &Piece, local: u64, remote: u64) -> bool {
     (last.local + last.length, last.remote.wrapping_add(last.length)) == (local, remote)
         && last.length < JOINED_BYTES

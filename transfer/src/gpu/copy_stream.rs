@@ -22,9 +22,10 @@ pub(super) const MAX_ROUND_BYTES: u64 = 1 << 30;
 /// The size of each stream's list.
 pub(super) const LIST_BYTES: u64 = (MAX_LISTED_RUNS * size_of::<Run>()) as u64;
 
-/// From this size on, `cuMemcpyAsync` on a copy engine is as fast as the kernel, and occupies no
-/// multiprocessor.
-const MIN_ENGINE_BYTES: u64 = 8 << 20;
+/// From these sizes on, `cuMemcpyAsync` on a copy engine is about as fast as the kernel, and occupies
+/// no multiprocessor.
+const MIN_HOST_ENGINE_BYTES: u64 = 2 << 20;
+const MIN_GPU_ENGINE_BYTES: u64 = 8 << 20;
 
 /// Pieces are cut to a size in this range, so that all threads have work.
 const MIN_RUN_BYTES: u64 = 8 << 10;
@@ -182,9 +183,11 @@ impl CopyStream {
         interconnect: Interconnect,
         proceed: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let blocks = match interconnect {
-            Interconnect::Host => HOST_BLOCKS,
-            Interconnect::Gpu => self.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR,
+        let (blocks, min_engine_bytes) = match interconnect {
+            Interconnect::Host => (HOST_BLOCKS, MIN_HOST_ENGINE_BYTES),
+            Interconnect::Gpu => {
+                (self.device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR, MIN_GPU_ENGINE_BYTES)
+            }
         };
         let grain =
             (bytes / u64::from(blocks)).clamp(MIN_RUN_BYTES, MAX_RUN_BYTES).next_power_of_two();
@@ -198,7 +201,7 @@ impl CopyStream {
                     self.wait().and_then(|()| proceed())?;
                     (listed, round_bytes) = (0, 0);
                 }
-                let by_engine = run.length >= MIN_ENGINE_BYTES;
+                let by_engine = run.length >= min_engine_bytes;
                 let length = run.length.min(if by_engine { MAX_ROUND_BYTES } else { grain });
                 // SAFETY: guaranteed by the caller. The list has room, and no kernel is reading it.
                 unsafe {
