@@ -13,7 +13,6 @@ import argparse
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ import torch
 import kvmesh
 from kvmesh._client import Encoding
 from processes import KVMESH, Processes, isolate
+from slowdown import slowdown
 
 ENCODINGS: list[Encoding] = ["plain", "bf16"]
 ROUNDS = 9
@@ -111,36 +111,17 @@ def pages(processes: Processes, _: argparse.Namespace) -> None:
 def beside(processes: Processes, _: argparse.Namespace) -> None:
     """Print how much nonstop loads of 32 KiB pages slow a product of two 8,192-square matrices."""
     client, cache = start_pool(processes, 2 << 30), Pages(32 << 10)
-    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    stream = torch.cuda.Stream()
 
-    def multiply() -> None:
-        for _ in range(400):
-            product = matrix @ matrix
-        product[0, 0].item()
+    def measure(load: Callable[[], object]) -> tuple[float, float]:
+        share, rate = np.median([slowdown(load) for _ in range(3)], axis=0)
+        return share, rate * cache.source.nbytes / 1e9
 
-    def load(ended: threading.Event) -> int:
-        loader, loads = client.with_options(stream=stream.cuda_stream), 0
-        while not ended.is_set():
-            cache.get(loader)
-            loads += 1
-        return loads
-
-    multiply()
+    print(f"Beside nothing: {measure(partial(time.sleep, 0.01))[0]:.1%} slower")
     for encoding in ENCODINGS:
         cache.rates(client, encoding, 1)
-        slowings, rates = [], []
-        for _round in range(3):
-            alone, ended = seconds(multiply), threading.Event()
-            with ThreadPoolExecutor(1) as thread:
-                loads = thread.submit(load, ended)
-                loaded = seconds(multiply)
-                ended.set()
-            slowings.append(loaded / alone - 1)
-            rates.append(loads.result() * cache.source.nbytes / loaded / 1e9)
+        share, rate = measure(partial(cache.get, client))
         cache.check()
-        slowing, rate = statistics.median(slowings), statistics.median(rates)
-        print(f"Beside {encoding} loads at {rate:.0f} GB/s: {slowing:.1%} slower")
+        print(f"Beside {encoding} loads at {rate:.0f} GB/s: {share:.1%} slower")
 
 
 def first_load(processes: Processes, options: argparse.Namespace) -> None:

@@ -9,7 +9,6 @@ import importlib
 import mmap
 import statistics
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from cases import CASES, MIB, Case
+from slowdown import slowdown
 
 # Multiplying by an odd number keeps words distinct, so a misplaced piece shows.
 _MIXER = 0x5851F42D4C957F2D
-_PRODUCT_SIDE, _PRODUCTS = 8192, 200
 
 
 def require(holds: object, what: str) -> None:
@@ -146,36 +145,9 @@ class Worker:
             for operation, each in seconds.items()
         }
         if name == "gpu32k":
-            figures["slowdown"] = self._slowdown(lambda: timed(get, gets, object_bytes))
+            figures["slowdown"] = 100 * slowdown(lambda: timed(get, gets, object_bytes))[0]
         timed(self.store.batch_remove, [(keys, True)], 0)
         return figures
-
-    def _slowdown(self, load: Callable[[], object]) -> float:
-        """By how many percent a matrix product slows while `load` repeats beside it."""
-        torch, done = self.source.library, threading.Event()
-        matrix = torch.randn(_PRODUCT_SIDE, _PRODUCT_SIDE, dtype=torch.bfloat16, device="cuda")
-        stream = torch.cuda.Stream()
-
-        def multiply() -> float:
-            started = time.perf_counter()
-            with torch.cuda.stream(stream):
-                for _ in range(_PRODUCTS):
-                    torch.mm(matrix, matrix)
-            stream.synchronize()
-            return time.perf_counter() - started
-
-        def keep_loading() -> None:
-            while not done.is_set():
-                load()
-
-        # The first run warms the library and the clocks up.
-        alone = [multiply(), multiply()][1]
-        loader = threading.Thread(target=keep_loading)
-        loader.start()
-        beside = multiply()
-        done.set()
-        loader.join()
-        return 100 * (beside / alone - 1)
 
     def listen(self) -> tuple[str, int]:
         """Start a transfer engine, and return its name and its buffer's address."""
