@@ -23,9 +23,13 @@ def key_text(key: Key) -> str:
 
 def key_texts(keys: Keys) -> Sequence[str]:
     """`key_text` of each, without a call for each in the usual case."""
-    if set(map(type, keys)) == {str}:
-        return cast(Sequence[str], keys)
-    return list(map(key_text, keys))
+    texts = cast(Sequence[str], keys)
+    try:
+        # The quickest way to check that all are strings.
+        "".join(texts)
+    except TypeError:
+        return list(map(key_text, keys))
+    return texts
 
 
 def empty_keys_missing(

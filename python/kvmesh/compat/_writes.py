@@ -63,6 +63,8 @@ class Writes(Connection):
             )
 
         results = put(self._client)
+        if not results.errors:
+            return [0] * len(keys)
         if NoSpaceError in map(type, results.errors.values()) and (
             (patient := self._link.client_for_joining_stores()) is not None
         ):

@@ -79,6 +79,8 @@ class MooncakeDistributedStore(Writes):
 
     def _load(self, keys: Keys, targets: Pieces, offsets: Integers | None = None) -> list[int]:
         results = self._client.get_many_into(keys := key_texts(keys), targets, offsets=offsets)
+        if not results.errors:
+            return results.values
         return self._with_failures(results.values, empty_keys_missing(keys, results.errors))
 
     @one_code
