@@ -109,7 +109,7 @@ def test_a_tail_is_loaded_only_for_its_own_prompt_salt_and_adapter(pool, model, 
     options = {"enable_lora": True, "max_lora_rank": 8}
     folder = model("llama-bf16")
     with Engine(folder, patient(pool), **options) as engine:
-        tokens, started = prompt(tokens=50), time.monotonic()
+        tokens = prompt(tokens=50)
         params = prefill(engine, tokens, salt="ours", adapter=adapters[0])
         engine.call(finish_saves)
         assert decode(engine, tokens, params, salt="ours", adapter=adapters[0])[0] == 1
@@ -123,7 +123,7 @@ def test_a_tail_is_loaded_only_for_its_own_prompt_salt_and_adapter(pool, model, 
         for wrong in (7, {}, ours | {"ranks": "1"}, ours | {"ranks": 0}, ours | {"namespace": []}):
             assert decode(engine, tokens, params | {"kvmesh": wrong})[0] == 50
         assert "python -m kvmesh.connectors" in engine.log
-        assert time.monotonic() - started < PATIENCE, "it waited for a tail that nobody saves"
+        assert "did not arrive" not in engine.log, "it waited for a tail that nobody saves"
 
 
 def flood(address):
