@@ -123,7 +123,8 @@ def report(results: dict[str, Figures], lengths: list[int]) -> str:
         return [ours / theirs for ours, theirs in zip(first, second, strict=True)]
 
     def beyond_resident(way: str) -> list[float]:
-        pairs = zip(times(way, "warm"), times(way, "resident"), strict=True)
+        # With a connector, a hit in GPU memory is itself slower, which would flatter it.
+        pairs = zip(times(way, "warm"), times("none", "resident"), strict=True)
         return [warm - resident for warm, resident in pairs]
 
     rows = {}
@@ -135,7 +136,7 @@ def report(results: dict[str, Figures], lengths: list[int]) -> str:
     if {"kvmesh", "mooncake"} <= results.keys():
         shares = ratios(times("kvmesh", "warm"), times("mooncake", "warm"))
         rows["kvmesh / Mooncake"] = [f"{it:.2f}" for it in shares]
-    if {"kvmesh", "offload"} <= results.keys():
+    if {"none", "kvmesh", "offload"} <= results.keys():
         shares = ratios(beyond_resident("kvmesh"), beyond_resident("offload"))
         rows["Time beyond a hit in GPU memory, kvmesh / offload"] = [f"{it:.2f}" for it in shares]
     for way in pools if "none" in results else ():
