@@ -62,8 +62,12 @@ pub(crate) struct Sent<'a> {
 impl Sent<'_> {
     /// Whether the leader answers in a moment, and does not refuse.
     pub fn is_promptly_accepted(&mut self) -> bool {
-        self.answer = self.answer.take().or_else(|| self.pending.wait(CANCEL_CHECK));
+        self.answer = self.wait_briefly();
         matches!(self.answer, Some(Ok(_)))
+    }
+
+    fn wait_briefly(&mut self) -> Option<Answer> {
+        self.answer.take().or_else(|| self.pending.wait(CANCEL_CHECK))
     }
 }
 
@@ -191,7 +195,7 @@ impl<'a> Call<'a> {
     /// Blocks until the answer comes, which is by the deadline, or the call is cancelled.
     fn answer(&self, sent: &mut Sent) -> Result<Answer> {
         loop {
-            if let Some(answer) = sent.answer.take().or_else(|| sent.pending.wait(CANCEL_CHECK)) {
+            if let Some(answer) = sent.wait_briefly() {
                 return Ok(answer);
             }
             self.check_not_cancelled()?;

@@ -311,25 +311,18 @@ impl<'a> PutCall<'a> {
                 reserved => reserved?,
             };
             self.call.check_may_copy()?;
+            let mut refused = Vec::new();
             // If the chunk before has ended the epoch, this one could not be committed.
             let granted = match reserved.filter(|_| !seq.has_epoch_ended()) {
-                Some(reserved) => {
-                    let reserved = payload!(reserved, Reserved)?;
-                    let answers = objects.iter().zip(&reserved.grants);
-                    let refused = answers.filter(|it| matches!(it.1, Grant::Refused(_)));
-                    let refused: Vec<_> = refused.map(|it| *it.0).collect();
-                    let granted = self.granted(objects, packed, seq, reserved)?;
-                    has_room &= refused.is_empty();
-                    // This put's own chunks may be in the way. Asking again keeps a prompt in order.
-                    for at in refused.into_iter().rev() {
-                        if !writing.is_empty() && self.unfinished_size(at).is_some() {
-                            queue.push_front(at);
-                        }
-                    }
-                    granted
+                Some(it) => {
+                    self.granted(objects, packed, seq, payload!(it, Reserved)?, &mut refused)?
                 }
                 None => None,
             };
+            has_room &= refused.is_empty();
+            // This put's own chunks may be in the way. Asking again keeps a prompt in order.
+            refused.retain(|&at| !writing.is_empty() && self.unfinished_size(at).is_some());
+            refused.into_iter().rev().for_each(|at| queue.push_front(at));
             match granted {
                 Some(chunk)
                     if has_room
@@ -438,13 +431,15 @@ impl<'a> PutCall<'a> {
         NewObject { key: put.key.clone(), size, parent, group: put.group.clone() }
     }
 
-    /// Notes the objects that need no writing. `None` if that is all of them.
+    /// Notes the objects that need no writing, and lists those that were `refused`. `None` if there is
+    /// nothing to write.
     fn granted(
         &mut self,
         objects: Vec<usize>,
         packed: PackedChunk,
         seq: WriteSeq,
         Reserved { grants, routes }: Reserved,
+        refused: &mut Vec<usize>,
     ) -> Result<Option<Granted<'a>>> {
         let grants = one_each(grants, objects.len())?;
         let stored_size = |(place, &at)| match packed.get(place) {
@@ -460,7 +455,10 @@ impl<'a> PutCall<'a> {
                     self.progress[at] = Progress::Finished(Ok(stored));
                 }
                 Grant::BeingWritten => self.note_error(at, BEING_WRITTEN, false),
-                Grant::Refused(shortage) => self.refused(at, shortage),
+                Grant::Refused(shortage) => {
+                    self.refused(at, shortage);
+                    refused.push(at);
+                }
             }
         }
         if !grants.iter().any(|grant| matches!(grant, Grant::Write(_))) {

@@ -101,9 +101,9 @@ pub(super) fn read(
             Some(Some(excerpt)) => packed.push((at, excerpt)),
         }
     }
-    // Where a store may be slow, plain objects stay in one group, so that no other waits for it.
     let bytes = reads.iter().fold(0, |sum, read| read.bytes.saturating_add(sum));
     let is_large = bytes > FIRST_GROUP_BYTES;
+    // Where a store may be slow, plain objects stay in one group, so that no other waits for it.
     let cuts_plain =
         is_large && (may_abandon || routes.len() == 1) && call.are_mapped(routes, Flow::Read);
     let min_pieces = if cuts_plain { MIN_GROUP_PIECES } else { usize::MAX };
